@@ -175,7 +175,7 @@ def main() -> None:
     with start_server(args.model, history_path) as server:
         reviews = load_reviews(args.data, "test").to_list()[: args.review_count]
         predictor = Predictor(InferenceOptions(args.model, history=str(history_path)))
-        pipeline = predictor.create_pipeline(ReviewTable(predictor.read_history()))
+        pipeline = predictor.create_pipeline(ReviewTable(predictor.read_history()[0]))
         port = wait_for_port(server)
 
         pipeline(reviews[:4])  # warm-up

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+import secrets
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,18 +13,20 @@ from contextlib import contextmanager
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
-from huggingface_hub import CommitInfo
+from huggingface_hub import CommitInfo, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, PROCESSOR_NAME, cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
 from .configuration_hhrrs import HHRRSConfig
+from .device_kernels import align_weights
 from .hub import (
     ADAPTER_CONFIG_NAME,
     CARD_NAME,
@@ -44,12 +47,12 @@ from .hub import (
     write_endpoint_files,
     write_private_files,
 )
-from .kernels import align_weights
 from .layers import WITHHELD_DIGEST, IdTable
 from .processing_hhrrs import HHRRSProcessor
+from .reranking import SummaryStatistics
 from .reviews import UserInputError, clean_id, compute_id_digest
 
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PUSH_ARGUMENTS = ("private", "commit_message", "commit_description", "create_pr", "revision", "tags")
 _MAX_SHARD_SIZE = "50GB"
 # Trained weights are smaller by orders of magnitude, and larger ones overflow the forward pass.
@@ -100,14 +103,13 @@ class _CheckpointSource:
         self.hub_arguments = {key: arguments[key] for key in _HUB_ARGUMENTS if arguments.get(key) is not None}
 
     def find_file(self, filename: str) -> Path | None:
-        path = cached_file(
-            self.name,
-            filename,
-            **self.hub_arguments,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return Path(path) if path else None
+        if Path(self.name).is_dir():
+            path = Path(self.name, self.hub_arguments.get("subfolder", ""), filename)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, **self.hub_arguments))
+        except (EntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError, HFValidationError):
+            return None  # transformers reports a missing repository itself
 
     def read_json(self, filename: str) -> _JsonObject:
         """The object in a JSON file, which is empty if the file is missing."""
@@ -135,8 +137,10 @@ class _CheckpointSource:
             raise UserInputError(f"The processor of {self.name} cannot be loaded: {error}") from error
 
     def read_adapter_weights(self) -> dict[str, Tensor] | None:
-        path = self.find_file("adapter_model.safetensors") or self.find_file("adapter_model.bin")
-        return load_state_dict(str(path)) if path else None
+        if path := self.find_file("adapter_model.safetensors"):
+            return load_file(path)
+        path = self.find_file("adapter_model.bin")
+        return torch.load(path, map_location="cpu", weights_only=True) if path else None
 
     def read_private_files(self) -> dict[str, bytes]:
         if Path(self.name).is_dir():
@@ -151,6 +155,7 @@ class CheckpointMixin(PreTrainedModel):
     config: HHRRSConfig
     config_class: type[HHRRSConfig]
     processor: HHRRSProcessor | None = None
+    summary_statistics: SummaryStatistics | None
     card: str | None = None
     is_int8 = False
     # File name (`_*.npy`) to content. The files are saved beside the weights and never uploaded.
@@ -181,6 +186,9 @@ class CheckpointMixin(PreTrainedModel):
                     config.to_dict(), attn_implementation=config._attn_implementation
                 )
             return subclass.from_pretrained(name, *args, **kwargs)
+        # On a GPU, transformers would otherwise download code for the activation function, and fail without a network.
+        if kwargs.get("use_kernels") is None:
+            kwargs["use_kernels"] = kwargs.get("kernel_config") is not None
         output_loading_info = kwargs.pop("output_loading_info", False)
         # The annotation in transformers omits the tuple that `output_loading_info` returns.
         loaded = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
@@ -229,7 +237,7 @@ class CheckpointMixin(PreTrainedModel):
             required_keys = [key for key in required_keys if not key.removeprefix("model.").startswith(new_modules)]
         if required_keys:
             raise UserInputError(f"{source} is an incomplete checkpoint: it lacks the weight {min(required_keys)}.")
-        if has_diverged_weights(self.parameters()):
+        if has_diverged_weights([*self.parameters(), *self.buffers()]):
             raise UserInputError(
                 f"{source} has weights that are NaN or beyond ±{_MAX_WEIGHT:.0f}: its training diverged."
             )
@@ -251,7 +259,10 @@ class CheckpointMixin(PreTrainedModel):
                 raise UserInputError(f"{base.name} is an incomplete checkpoint: it lacks {GENERATION_CONFIG_NAME}.")
             GenerationConfig.from_pretrained(base.name, **base.hub_arguments)
         private_files = base.read_private_files()
-        _restore_customer_ids(self._get_customer_tables(), private_files.pop(CUSTOMER_IDS_NAME, None), base.name)
+        if (customer_ids := _read_customer_ids(private_files, base.name)) is not None:
+            self._check_customer_ids(customer_ids, base.name)
+            for table in self._get_customer_tables():
+                table.restore_digests(customer_ids.row_digests)
         self.private_files = private_files | dict(self.private_files)  # an adapter's are already loaded
         for candidate in source, base:
             if candidate.find_file(PROCESSOR_NAME):
@@ -263,6 +274,16 @@ class CheckpointMixin(PreTrainedModel):
                 raise UserInputError(f"{base.name} is an incomplete checkpoint: it lacks {PROCESSOR_NAME}.")
         if card_path := source.find_file(CARD_NAME):
             self.card = read_card(card_path)
+
+    def _check_customer_ids(self, customer_ids: "_CustomerIds", source: str) -> None:
+        """A Hub repository can have the shorter file of an earlier push, since the stock trainer uploads none."""
+        id_count, expected_count = len(customer_ids.row_digests), self.config.num_customers
+        has_valid_count = id_count == expected_count or (id_count < expected_count and not Path(source).is_dir())
+        if customer_ids.key not in (self.config.customer_id_keys or ()) or not has_valid_count:
+            raise UserInputError(
+                f"{CUSTOMER_IDS_NAME} of {source} was saved with another model. Restore this model's own file, or "
+                "delete it to treat every customer as unknown."
+            )
 
     def load_adapter(
         self,
@@ -304,13 +325,13 @@ class CheckpointMixin(PreTrainedModel):
         }
         loading_info = super().load_adapter(peft_model_id, adapter_name, peft_config, loadable_weights, *args, **kwargs)
 
-        customer_ids = private_files.pop(CUSTOMER_IDS_NAME, None)
+        customer_ids = _read_customer_ids(private_files, str(peft_model_id))
         for name, table in self._get_adapter_id_tables(adapter_name).items():
             if f"{name}.weight" in weights:
                 table_weights = {key: weights.get(f"{name}.{key}", value) for key, value in table.state_dict().items()}
                 table.load_state_dict(table_weights)
                 if table in self._get_customer_tables():
-                    _replace_customer_ids([table], customer_ids, str(peft_model_id))
+                    _replace_customer_ids([table], customer_ids)
         self.private_files = dict(self.private_files) | private_files
         return loading_info
 
@@ -362,6 +383,9 @@ class CheckpointMixin(PreTrainedModel):
             return
         for entity_type, table in self.get_id_tables():  # loading an adapter can resize a table
             setattr(self.config, f"num_{entity_type}s", len(table.digests))
+        self.config.has_outdated_statistics = (
+            self.summary_statistics is not None and self.summary_statistics.is_outdated
+        )
         with create_staging_directory(directory) as staging:
             with self._disable_code_copying():
                 super().save_pretrained(staging, **kwargs)
@@ -424,13 +448,14 @@ class CheckpointMixin(PreTrainedModel):
             if (row_digests != WITHHELD_DIGEST).any():
                 buffer = io.BytesIO()
                 np.save(buffer, row_digests.numpy())
+                np.save(buffer, (self.config.customer_id_keys or [0])[-1])
                 files[CUSTOMER_IDS_NAME] = buffer.getvalue()
         write_private_files(directory, files)
 
     def load_private_files(self, directory: Path) -> None:
         """Loads the private files of `directory`, after its weights were loaded with `load_state_dict`."""
         files = read_private_files(directory)
-        _replace_customer_ids(self._get_customer_tables(), files.pop(CUSTOMER_IDS_NAME, None), str(directory))
+        _replace_customer_ids(self._get_customer_tables(), _read_customer_ids(files, str(directory)))
         self.private_files = dict(self.private_files) | files
 
     def add_ids(self, reviews: Iterable[Mapping[str, object]], min_count: int = 2) -> None:
@@ -445,10 +470,13 @@ class CheckpointMixin(PreTrainedModel):
                 counter[clean_id(review.get(f"{entity_type}_id"), entity_type)] += 1
         if len(self._get_customer_tables()) > 1:
             counts["customer"].clear()
+        customer_count = self.config.num_customers
         for entity_type, table in self.get_id_tables():
             frequent_ids = [key for key, count in counts[entity_type].items() if key and count >= min_count]
             table.add(torch.tensor([compute_id_digest(key) for key in frequent_ids], dtype=torch.long))
             setattr(self.config, f"num_{entity_type}s", len(table.digests))
+        if self.config.num_customers > customer_count:  # a checksum in place of the key would let anyone test for ids
+            self.config.customer_id_keys = [*(self.config.customer_id_keys or ()), secrets.randbits(48)]
 
     def get_id_tables(self) -> list[tuple[str, IdTable]]:
         """Each entity type's table, and after it any copy that PEFT has made."""
@@ -507,21 +535,28 @@ def _write_extension_files(directory: Path, model_class: type, config_class: typ
         raise UserInputError("its base class must be imported from the modeling_hhrrs package")
 
 
-def _restore_customer_ids(tables: list[IdTable], content: bytes | None, source: str) -> None:
-    """Loads into `tables` the digests in `content`, the customer ids file of the checkpoint `source`, if it has one."""
-    if content is None:
-        return
+class _CustomerIds(NamedTuple):
+    """The customer ids file: two arrays in NumPy's format, or before format version 6 the first alone."""
+
+    row_digests: Tensor
+    key: int  # one of `config.customer_id_keys`
+
+
+def _read_customer_ids(private_files: dict[str, bytes], source: str) -> _CustomerIds | None:
+    """Removes the customer ids file from the `private_files` of the checkpoint `source`, and parses it."""
+    if (content := private_files.pop(CUSTOMER_IDS_NAME, None)) is None:
+        return None
+    stream = io.BytesIO(content)
     try:
-        row_digests = torch.from_numpy(np.load(io.BytesIO(content), allow_pickle=False))
+        row_digests = torch.from_numpy(np.load(stream, allow_pickle=False))
+        key = int(np.load(stream, allow_pickle=False)) if stream.tell() < len(content) else 0
     except (ValueError, EOFError) as error:
         raise UserInputError(f"{CUSTOMER_IDS_NAME} of {source} is truncated or damaged ({error}).") from None
-    for table in tables:
-        table.restore_digests(row_digests)
+    return _CustomerIds(row_digests, key)
 
 
-def _replace_customer_ids(tables: list[IdTable], content: bytes | None, source: str) -> None:
-    """As `_restore_customer_ids`, but the file's digests replace those that `tables` have."""
-    if content is not None:
+def _replace_customer_ids(tables: list[IdTable], customer_ids: _CustomerIds | None) -> None:
+    if customer_ids is not None:
         for table in tables:
             table.clear_digests()
-    _restore_customer_ids(tables, content, source)
+            table.restore_digests(customer_ids.row_digests)

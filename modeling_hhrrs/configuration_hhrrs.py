@@ -1,5 +1,6 @@
 """The model's settings: BART's, plus one switch for each part of HHRRS."""
 
+import math
 from typing import TYPE_CHECKING
 
 from huggingface_hub.dataclasses import strict
@@ -10,7 +11,8 @@ from .reviews import EntityType, UserInputError
 # Version 3 keeps the customer digests in a private file. Weights that hold them, as earlier ones do, load unchanged.
 # Version 4 can hold summary statistics. A checkpoint without them predicts as it did.
 # Version 5 can hold copy counts and the modules of the paper's baselines, which earlier code would ignore.
-FORMAT_VERSION = 5
+# Version 6 hashes words by their letters' order, and ties the customer ids file to its weights.
+FORMAT_VERSION = 6
 # The values that reproduce version 1, for the settings that version 2 added.
 VERSION_1_SETTINGS = {"isolated_review": False, "habits_only": False, "ordinal_weight": 0, "consensus": False}
 # Likewise for version 4. They are also the defaults.
@@ -91,6 +93,11 @@ class HHRRSConfig(BartConfig):
         data_columns: The `--columns` mapping that the model was trained with. Prediction applies it to files that have
             those columns.
         has_summary_statistics: Whether the checkpoint holds fitted summary statistics.
+        has_outdated_statistics: Whether those were fitted in format version 4 or 5, so that they must not be published.
+        has_unrecorded_training: Whether another trainer than `HHRRSTrainer` has trained the weights, so that the
+            record of the training reviews is incomplete.
+        is_rating_only: Whether no training review had a summary. The pipeline then gives none.
+        customer_id_keys: A random number for each addition of customers. The customer ids file must have one of them.
         confidence_weights: The logistic regression from the reranker's features to a summary's confidence, or None.
         confidence_coverage: Rows of `min_confidence`, `coverage` and `rouge1` on the validation reviews, or None.
         format_version: The version of the checkpoint format. An older one is migrated on loading, and a newer one is
@@ -153,6 +160,10 @@ class HHRRSConfig(BartConfig):
     data_split: dict | None = None
     data_columns: str | None = None
     has_summary_statistics: bool = False
+    has_outdated_statistics: bool = False
+    has_unrecorded_training: bool = False
+    is_rating_only: bool = False
+    customer_id_keys: list[int] | None = None
     confidence_weights: list[float] | None = None
     confidence_coverage: list[dict] | None = None
 
@@ -178,6 +189,10 @@ class HHRRSConfig(BartConfig):
             )
         if self.format_version == 1:
             self.update(VERSION_1_SETTINGS)
+        if self.format_version < 6:
+            self.customer_id_keys = [0]  # the key of a file that has none
+            has_no_summary_column = "summary=" in (self.data_columns or "").split(",")
+            self.is_rating_only = has_no_summary_column and self.summary_statistics and not self.has_summary_statistics
         self.format_version = FORMAT_VERSION
         model_type = kwargs.pop("model_type", self.model_type)
         if model_type not in ("bart", HHRRSConfig.model_type, self.model_type):
@@ -198,6 +213,9 @@ class HHRRSConfig(BartConfig):
         for name, minimum in _MINIMUM_VALUES.items():
             if getattr(self, name) < minimum:
                 raise UserInputError(f"{name} must be at least {minimum}, got {getattr(self, name)}.")
+        for name in "rating_prior", "confidence_weights":
+            if not all(map(math.isfinite, getattr(self, name) or ())):
+                raise UserInputError(f"{name} must be finite, got {getattr(self, name)}.")
         if not 0 <= self.contrastive_dropout < 1:
             raise UserInputError(f"contrastive_dropout must be at least 0 and below 1, got {self.contrastive_dropout}.")
         if self.contrastive_temperature is not None and self.contrastive_temperature <= 0:

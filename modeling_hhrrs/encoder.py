@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.bart.modeling_bart import BartEncoder
 
 from .configuration_hhrrs import HHRRSConfig
-from .kernels import exclude_cudnn_attention, use_fast_linear_kernels
+from .device_kernels import exclude_cudnn_attention, use_fast_linear_kernels
 from .layers import (
     Dense,
     NewLayer,
@@ -34,6 +34,7 @@ from .layers import (
 from .review_graph import EdgeFunction, EncodedHistories, MemoryNetwork, ReviewGraphs, get_builtin_edge_types
 from .reviews import ENTITY_TYPES, UserInputError
 
+PROMPT_LEARNING_MESSAGE = "HHRRS does not support PEFT's prompt tuning, prefix tuning or p-tuning. Use LoRA."
 # Added to a history's length in `RatingBias`, which shrinks the statistics of a short history towards zero.
 _RATING_PSEUDOCOUNT = 3
 
@@ -192,6 +193,11 @@ class HHRRSEncoder(BartEncoder):
         """The arguments are those of `HHRRSForConditionalGeneration.forward`."""
         config = self.config
         token_mask = _get_token_mask(input_ids, inputs_embeds, attention_mask)
+        if review_mask is not None and review_mask.shape != token_mask.shape:
+            raise UserInputError(
+                f"review_mask has the shape {tuple(review_mask.shape)}, but the input has {tuple(token_mask.shape)}. "
+                + PROMPT_LEARNING_MESSAGE
+            )
         has_summaries = review_mask is not None and config.customer_graph
         review_mask = token_mask if review_mask is None else review_mask.bool()
         if not has_summaries:  # a model without the customer's graph must not read that history as tokens

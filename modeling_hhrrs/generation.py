@@ -8,20 +8,19 @@ Without `consensus`, the search gives the tokens of transformers' own.
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
-from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation.utils import GenerateBeamEncoderDecoderOutput, GenerateOutput
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from .configuration_hhrrs import HHRRSConfig
-from .encoder import HHRRSEncoder, HHRRSEncoderOutput
-from .kernels import GraphCache, Replay, is_split_across_devices, use_fast_linear_kernels
+from .device_kernels import GraphCache, Replay, is_split_across_devices, use_fast_linear_kernels
+from .encoder import PROMPT_LEARNING_MESSAGE, HHRRSEncoder, HHRRSEncoderOutput
 from .layers import (
     CachedPlan,
     ModelInputs,
@@ -304,7 +303,7 @@ def _select_continuations(
     """
     tokens = tokens[..., : int(state.length) + 1] if can_read_values(tokens) else tokens
     priorities, order = (scores - compute_penalties(statistics, state.context, tokens)).sort(descending=True)
-    hashes = statistics.token_hashes[tokens].sum(-1)
+    hashes = statistics.compute_text_hashes(tokens)
     keys = torch.where((tokens[..., 1:] == settings.eos_token_id).any(-1), -1 - hashes, hashes).gather(1, order)
     priorities = priorities - DUPLICATE_PENALTY * find_duplicates(keys)
     return order.gather(1, priorities.topk(2 * settings.num_beams).indices)
@@ -320,7 +319,7 @@ def _store_finished(
     scores, order = torch.cat([state.finished_scores, scores], dim=1).sort(descending=True, stable=True)
     tokens = torch.cat([state.finished_tokens, tokens], dim=1)
     if statistics is not None:
-        is_duplicate = find_duplicates(statistics.token_hashes[tokens].sum(-1).gather(1, order))
+        is_duplicate = find_duplicates(statistics.compute_text_hashes(tokens).gather(1, order))
         scores, distinct_order = (scores - DUPLICATE_PENALTY * is_duplicate).sort(descending=True, stable=True)
         order = order.gather(1, distinct_order)
     slot_count = state.finished_scores.shape[1]
@@ -463,14 +462,32 @@ RECORD_OPTIONS = ("output_attentions", "output_hidden_states")
 ENCODER_INPUTS = inspect.signature(HHRRSEncoder.forward).parameters.keys() - {"self", "return_dict", *RECORD_OPTIONS}
 # What a batch of the processor holds for the loss alone.
 _LOSS_INPUTS = ("labels", "rating_labels", "target_capacity", "missing_history")
-# Options that ask for nothing at these values.
-_NEUTRAL_OPTIONS = {
-    **dict.fromkeys((*RECORD_OPTIONS, "output_scores", "return_dict_in_generate", "do_sample", "synced_gpus"), False),
-    "use_cache": True,
+# Options that change what is returned, and not the summaries.
+_OUTPUT_OPTIONS = (*RECORD_OPTIONS, "output_scores", "output_logits", "return_dict_in_generate")
+# Options that change only how transformers' loop computes, or that apply only to sampling.
+_EXECUTION_OPTIONS = ("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile")
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# Options that ask for nothing at these values, which are transformers' defaults.
+_NEUTRAL_VALUES = {
+    **dict.fromkeys(("do_sample", "synced_gpus", "renormalize_logits", "remove_invalid_values", "low_memory"), False),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty"), 0),
+    "logits_processor": [],
+    "stopping_criteria": [],
+}
+# Greedy decoding that nothing constrains or stops but the tokens that it is given.
+_REPLAY_OPTIONS = {
+    **dict.fromkeys(("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "early_stopping", "length_penalty")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens", "no_repeat_ngram_size", "output_scores")),
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "do_sample": False,
+    "return_dict_in_generate": True,
+    "output_logits": True,
 }
 # A stored generation config also holds whatever else was passed to `from_pretrained`.
 _CONFIG_OPTIONS = [name for name in vars(GenerationConfig()) if name[0] != "_" and name != "transformers_version"]
-_SEARCH_OPTIONS = {field.name: field.default for field in fields(SearchSettings) if field.name != "consensus"}
+_SEARCH_OPTIONS = {field.name: field.default for field in fields(SearchSettings)}
 
 
 def resolve_options(
@@ -481,6 +498,7 @@ def resolve_options(
     for config in filter(None, (model.generation_config, generation_config)):
         options |= {name: value for name in _CONFIG_OPTIONS if (value := getattr(config, name, None)) is not None}
     options = {name: value for name, value in (options | dict(overrides)).items() if value is not None}
+    options.setdefault("consensus", model.config.consensus)
     _validate_options(options, model.config)
     for bound in "min", "max":
         if f"{bound}_new_tokens" in options:
@@ -501,14 +519,21 @@ def _validate_options(options: Options, config: HHRRSConfig) -> None:
     for name, (low, high) in limits.items():
         if name in options and not low <= options[name] <= high:
             raise UserInputError(f"{name} must be between {low} and {high}, got {options[name]}.")
+    if not isinstance(options["consensus"], bool):
+        raise UserInputError(f"consensus must be true or false, got {options['consensus']!r}.")
     beam_count, return_count = options.get("num_beams", 1), options.get("num_return_sequences", 1)
     if return_count > beam_count and (beam_count > 1 or not options.get("do_sample")):
         raise UserInputError(f"num_return_sequences must be <= num_beams ({beam_count}), got {return_count}.")
 
 
-def get_search_settings(options: Options, consensus: bool) -> SearchSettings | None:
+def get_search_settings(options: Options) -> SearchSettings | None:
     """The settings of the static search, or None where `options` ask for more than it does."""
-    arguments = {name: value for name, value in options.items() if _NEUTRAL_OPTIONS.get(name, MISSING) is not value}
+    arguments = {
+        name: value
+        for name, value in options.items()
+        if name not in (*_OUTPUT_OPTIONS, *_EXECUTION_OPTIONS, *_SAMPLING_OPTIONS)
+        and not (name in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[name])
+    }
     if arguments.keys() - _SEARCH_OPTIONS.keys():
         return None
     arguments = _SEARCH_OPTIONS | arguments
@@ -521,7 +546,7 @@ def get_search_settings(options: Options, consensus: bool) -> SearchSettings | N
         return None
     if early_stopping not in (True, False, "never"):
         return None
-    is_greedy = arguments["num_beams"] == 1
+    is_greedy, consensus = arguments["num_beams"] == 1, arguments.pop("consensus")
     settings = SearchSettings(
         **arguments,
         length_penalty=float(length_penalty),
@@ -550,7 +575,7 @@ class GeneratedSummaries(NamedTuple):
 
 def can_use_rating(model: "HHRRSForConditionalGeneration", options: Options) -> bool:
     """Whether a review's rating can choose its summary under the resolved `options`."""
-    return model.summary_statistics is not None and _is_reranked(model, options)
+    return model.summary_statistics is not None and _is_reranked(options)
 
 
 def check_use_rating(model: "HHRRSForConditionalGeneration", options: Options) -> None:
@@ -559,11 +584,18 @@ def check_use_rating(model: "HHRRSForConditionalGeneration", options: Options) -
             "use_rating=True needs a model with summary statistics, but this one has none. Training or fine-tuning "
             "with hhrrs train or HHRRSTrainer fits them where summary_statistics is true."
         )
-    if not _is_reranked(model, options):
+    if not _is_reranked(options):
         raise UserInputError(
-            f"use_rating=True needs beam search with consensus, got consensus={model.config.consensus}, "
+            f"use_rating=True needs beam search with consensus, got consensus={options['consensus']}, "
             f"num_beams={options.get('num_beams', 1)} and do_sample={options.get('do_sample', False)}."
         )
+
+
+def check_adapter_type(model: object) -> None:
+    """Refuses a PEFT model that adds virtual tokens, which the search and the review's masks would ignore."""
+    adapter_config = getattr(model, "active_peft_config", None)
+    if adapter_config is not None and adapter_config.is_prompt_learning:
+        raise UserInputError(f"The adapter has peft_type={adapter_config.peft_type.value}. {PROMPT_LEARNING_MESSAGE}")
 
 
 def generate_summaries(
@@ -576,34 +608,79 @@ def generate_summaries(
     inputs = {name: arguments.pop(name) for name in ENCODER_INPUTS & arguments.keys()}
     inputs = {name: value for name, value in inputs.items() if value is not None}
     options = resolve_options(model, generation_config, arguments)
+    arguments.pop("consensus", None)
     if use_rating:
         check_use_rating(model, options)
     if "stop_strings" in options and model.processor is not None:
         arguments.setdefault("tokenizer", model.processor.tokenizer)
     stock_generate = partial(GenerationMixin.generate, model, generation_config=generation_config, **arguments)
-    settings = None if _is_sharded(model) else get_search_settings(options, model.config.consensus)
-    if encoded is None and (not inputs or (settings is None and not _is_reranked(model, options))):
+    is_guided, returns_dict = can_use_rating(model, options), options.get("return_dict_in_generate")
+    # Unless the statistics guide the search, transformers' loop finds the same summaries, and makes its own output.
+    settings = None if _is_sharded(model) or (returns_dict and not is_guided) else get_search_settings(options)
+    if encoded is None and (not inputs or (settings is None and not _is_reranked(options))):
         return GeneratedSummaries(stock_generate(**inputs))
 
     if encoded is None:
         records = {name: options[name] for name in RECORD_OPTIONS if options.get(name)}
-        encoded = model.get_encoder()(**inputs, **records) if settings is None else encode_reviews(model, inputs)
+        is_graph_suitable = settings is not None and not records
+        encoded = encode_reviews(model, inputs) if is_graph_suitable else model.get_encoder()(**inputs, **records)
     search_inputs = {name: encoded[name] for name in SEARCH_INPUTS if name in encoded}
-    if can_use_rating(model, options):
+    if is_guided:
         search_inputs["rating_targets"] = compute_rating_targets(
             model.config, encoded, rating_labels if use_rating else None
         )
     if settings is not None:
-        return _search(model, settings, search_inputs)
+        summaries, features = _search(model, settings, search_inputs)
+        output = _create_beam_output(model, summaries, encoded, settings, options) if returns_dict else summaries
+        return GeneratedSummaries(output, features)
     # transformers repeats the rows of `encoder_outputs` for the beams in place, so it gets a copy.
     stock_generate = partial(stock_generate, encoder_outputs=type(encoded)(**encoded))
-    if not _is_reranked(model, options):
+    if not _is_reranked(options):
         return GeneratedSummaries(stock_generate())
     return _rerank_stock_search(model, stock_generate, options, search_inputs)
 
 
-def _is_reranked(model: "HHRRSForConditionalGeneration", options: Options) -> bool:
-    return model.config.consensus and options.get("num_beams", 1) > 1 and not options.get("do_sample")
+def _create_beam_output(
+    model: "HHRRSForConditionalGeneration",
+    summaries: Tensor,
+    encoded: HHRRSEncoderOutput,
+    settings: SearchSettings,
+    options: Options,
+) -> GenerateBeamEncoderDecoderOutput:
+    """The result of `return_dict_in_generate` for the static search's `summaries` (rows, tokens).
+
+    transformers' loop decodes each of them again, so a step's values have one row for each returned summary.
+    """
+    token_ids = summaries.tolist()
+    repeated: Options = {
+        name: value.repeat_interleave(settings.num_return_sequences, dim=0) if isinstance(value, Tensor) else value
+        for name, value in encoded.items()
+    }
+    replay_options = {name: options[name] for name in (*RECORD_OPTIONS, *_EXECUTION_OPTIONS) if name in options}
+    replay = GenerationMixin.generate(
+        model,
+        encoder_outputs=HHRRSEncoderOutput(**repeated),
+        prefix_allowed_tokens_fn=lambda row, prefix: [token_ids[row][len(prefix)]],
+        **replay_options | _REPLAY_OPTIONS,
+        max_length=summaries.shape[1],
+        decoder_start_token_id=settings.decoder_start_token_id,
+    )
+    log_probs = torch.stack(replay.logits, dim=1).log_softmax(-1)
+    token_mask = summaries[:, 1:] != settings.pad_token_id
+    token_log_probs = log_probs.gather(-1, summaries[:, 1:, None])[..., 0].masked_fill(~token_mask, 0)
+    fields: dict[str, Any] = dict(replay) | {
+        "sequences": summaries,
+        "beam_indices": torch.where(token_mask, torch.arange(len(summaries), device=summaries.device)[:, None], -1),
+        "logits": replay.logits if options.get("output_logits") else None,
+    }
+    if options.get("output_scores"):
+        fields["scores"] = log_probs.unbind(1)
+        fields["sequences_scores"] = token_log_probs.sum(1) / token_mask.sum(1) ** settings.length_penalty
+    return GenerateBeamEncoderDecoderOutput(**fields)
+
+
+def _is_reranked(options: Options) -> bool:
+    return options["consensus"] and options.get("num_beams", 1) > 1 and not options.get("do_sample")
 
 
 def _is_sharded(model: "HHRRSForConditionalGeneration") -> bool:
@@ -612,7 +689,10 @@ def _is_sharded(model: "HHRRSForConditionalGeneration") -> bool:
         return True
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, (model, model.model.decoder.layers[0])))
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    is_fsdp = any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules())
+    return is_fsdp or is_deepspeed_zero3_enabled()
 
 
 def _can_use_graphs(model: "HHRRSForConditionalGeneration") -> bool:
@@ -626,7 +706,8 @@ def _can_use_graphs(model: "HHRRSForConditionalGeneration") -> bool:
 
 def _search(
     model: "HHRRSForConditionalGeneration", settings: SearchSettings, inputs: dict[str, Tensor]
-) -> GeneratedSummaries:
+) -> tuple[Tensor, Tensor | None]:
+    """The summaries (batch * num_return_sequences, tokens), and the features of each review's first one."""
     search = partial(run_search, model, settings)
     if settings.get_cache_size(settings.step_count) <= _MAX_GRAPH_CACHE_SIZE and _can_use_graphs(model):
         outputs = _run_in_buckets(
@@ -636,7 +717,7 @@ def _search(
         outputs = search(inputs)
     summaries = outputs["summaries"].flatten(0, 1)
     length = summaries.shape[1] - _count_padding_columns(summaries, settings.pad_token_id)
-    return GeneratedSummaries(summaries[:, :length], outputs.get("features"))
+    return summaries[:, :length], outputs.get("features")
 
 
 def _run_in_buckets(

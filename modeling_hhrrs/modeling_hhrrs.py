@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ from transformers.utils import TransformersKwargs, can_return_tuple
 from .checkpoint import CheckpointMixin
 from .configuration_hhrrs import HHRRSConfig
 from .decoder import Fusion, JointRatingHead, PhraseBias, SummaryViewHead
-from .encoder import HHRRSEncoder, HHRRSEncoderOutput
-from .generation import RECORD_OPTIONS, generate_summaries
-from .kernels import GraphCache, Int8Linear, check_int8_support, exclude_cudnn_attention, quantize_linears
+from .device_kernels import GraphCache, Int8Linear, check_int8_support, exclude_cudnn_attention, quantize_linears
+from .encoder import PROMPT_LEARNING_MESSAGE, HHRRSEncoder, HHRRSEncoderOutput
+from .generation import RECORD_OPTIONS, check_adapter_type, generate_summaries
 from .layers import (
     IGNORE_INDEX,
     NewLayer,
@@ -202,6 +202,9 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
     _can_compile_fullgraph = False
     # Whether prediction on a GPU replays CUDA graphs.
     use_cuda_graphs = False
+    # Set by `HHRRSTrainer`, which records the training reviews and fits the state that depends on them.
+    is_training_recorded = False
+    summary_statistics: SummaryStatistics | None
 
     if TYPE_CHECKING:
         # The hook of `nn.Module` would make a type checker accept any misspelt attribute.
@@ -231,6 +234,27 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
             module.reset_parameters()
         else:
             super()._init_weights(module)
+
+    def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
+        if name == "peft_config":  # PEFT sets it when it adds an adapter, which may later be merged without a trace
+            self.discard_fitted_state()
+        super().__setattr__(name, cast(Tensor, value))
+
+    def train(self, mode: bool = True) -> Self:
+        if not self.config.has_summary_statistics:  # a DataParallel replica, which shares the config, discarded them
+            self.summary_statistics = None
+        super().train(mode)
+        return self
+
+    def set_summary_statistics(self, statistics: SummaryStatistics | None) -> None:
+        self.summary_statistics = statistics
+        self.config.has_summary_statistics = statistics is not None
+
+    def discard_fitted_state(self) -> None:
+        """Deletes the summary statistics, the confidence and the rating prior, which other weights would not fit."""
+        self.set_summary_statistics(None)
+        self.config.confidence_weights = self.config.confidence_coverage = self.config.rating_prior = None
+        self.config.is_rating_only = False
 
     def get_edge_types(self) -> dict[str, EdgeFunction]:
         """The graphs' edge types, by name. To add one, override this method and extend the result of `super()`.
@@ -313,6 +337,11 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
                 "processor.history = ReviewTable(training_reviews), or use HHRRSTrainer, which does so. To train "
                 "without histories, set processor.history = ReviewTable()."
             )
+        if labels is not None and any(isinstance(value, Cache) and value.get_seq_length() for value in kwargs.values()):
+            raise UserInputError(f"labels cannot follow a filled cache. {PROMPT_LEARNING_MESSAGE}")
+        if self.training and torch.is_grad_enabled() and not self.is_training_recorded:
+            self.config.has_unrecorded_training = True
+            self.discard_fitted_state()
         encoder_inputs = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -568,17 +597,20 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
         return_features: bool = False,
         **kwargs: object,
     ) -> Any:
-        """As in transformers, and the finished beams are reranked where `config.consensus` is set.
+        """As in transformers, and the finished beams are reranked under `consensus`.
 
         Args:
             use_rating: Whether a summary agrees with its review's entry in `rating_labels`, where it has one, in place
                 of the predicted rating. By default false, which is the paper's protocol.
+            consensus: Whether to rerank the beams. By default `config.consensus`.
             return_features: Returns `GeneratedSummaries`, which adds the features that a confidence is computed from.
         """
         if inputs is not None and kwargs.setdefault("input_ids", inputs) is not inputs:
             raise UserInputError("Pass either inputs or input_ids to generate, not both.")
+        # For the duration of its own `generate`, a PEFT model puts its method here.
+        check_adapter_type(getattr(self.prepare_inputs_for_generation, "__self__", self))
         kwargs |= zip(list(_STOCK_GENERATE_SIGNATURE.parameters)[3:], args, strict=False)
-        with exclude_cudnn_attention(self.device):
+        with exclude_cudnn_attention(self.final_logits_bias.device):  # a DataParallel replica has no `device`
             result = generate_summaries(self, generation_config, kwargs)
         return result if return_features else result.output
 
@@ -591,7 +623,12 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
     def predict_ratings(self, rating_logits: Tensor, balance_ratings: bool = False) -> Tensor:
         """The most probable ratings or, with `balance_ratings`, the most probable after dividing by the prior."""
         scores = rating_logits.float()
-        if balance_ratings and self.config.rating_prior is not None:
+        if balance_ratings:
+            if self.config.rating_prior is None:
+                raise UserInputError(
+                    "balance_ratings=True needs config.rating_prior, but it is None. "
+                    "hhrrs train and HHRRSTrainer fit it."
+                )
             scores = balance_logits(scores, self.config.rating_prior)
         return scores.argmax(-1) + 1
 

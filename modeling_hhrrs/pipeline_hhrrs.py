@@ -13,7 +13,15 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from .configuration_hhrrs import TASK, HHRRSConfig
 from .encoder import HHRRSEncoderOutput
-from .generation import RECORD_OPTIONS, Options, can_use_rating, check_use_rating, encode_reviews, resolve_options
+from .generation import (
+    RECORD_OPTIONS,
+    Options,
+    can_use_rating,
+    check_adapter_type,
+    check_use_rating,
+    encode_reviews,
+    resolve_options,
+)
 from .layers import IGNORE_INDEX, ModelInputs, plan_packing
 from .processing_hhrrs import HHRRSProcessor, HistorySource, collate_labels, split_columns
 from .reranking import compute_confidence
@@ -88,6 +96,7 @@ class HHRRSPipeline(Pipeline):
     ) -> None:
         if (int8 or model.is_int8) and kwargs.get("device") is None:  # transformers would move the model to a GPU
             kwargs["device"] = "cpu"
+        check_adapter_type(model)
         kwargs.setdefault("processor", model.processor)
         super().__init__(model, **kwargs)
         if self.processor is None:
@@ -231,7 +240,9 @@ class HHRRSPipeline(Pipeline):
         predictions = []
         for index in range(review_count):
             prediction = _create_empty_prediction()
-            prediction["summary"], *alternatives = texts[index * summary_count : (index + 1) * summary_count]
+            alternatives: list[str] = []
+            if not self.model.config.is_rating_only:  # an untrained decoder copies the start of the review
+                prediction["summary"], *alternatives = texts[index * summary_count : (index + 1) * summary_count]
             for name in "rating", "rating_scores", "confidence", "rating_used":
                 if name in columns:
                     prediction[name] = columns[name][index]
@@ -313,5 +324,5 @@ def _collate_window(
 
 
 # For `pipeline(TASK, model=loaded_model)`. Removing an earlier entry first avoids a warning for each checkpoint.
-PIPELINE_REGISTRY.supported_tasks.pop(TASK, None)
+getattr(PIPELINE_REGISTRY, "supported_tasks", {}).pop(TASK, None)
 PIPELINE_REGISTRY.register_pipeline(TASK, HHRRSPipeline, pt_model=AutoModelForSeq2SeqLM)

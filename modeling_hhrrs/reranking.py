@@ -16,6 +16,9 @@ MAX_BIGRAM_COUNT = 2**16
 MAX_NAME_COUNT = 2**14
 # Subtracted from the score of a summary whose words a better one has too, which ranks it below all others.
 DUPLICATE_PENALTY = 1e4
+# A text's hash is a polynomial in HASH_BASE, modulo 2**HASH_BITS, with a coefficient for each letter or digit.
+HASH_BITS, HASH_BASE = 48, 0x5DEECE66D
+_HASH_MASK = 2**HASH_BITS - 1
 _MAX_BORROWED_NAME_COUNT = 16
 # A name that is in at least this many of a customer's summaries, and this fraction of them, is their signature.
 _SIGNATURE_COUNT, _SIGNATURE_FRACTION = 3, 1 / 3
@@ -41,8 +44,8 @@ class SummaryStatistics(nn.Module):
     Attributes:
         word_ids: For each token, the first token that equals it apart from case and punctuation, or 0 for a token
             with no letter or digit.
-        token_hashes: For each token, the sum of a hash of each of its letters and digits. Their sum over a summary
-            does not depend on its case, punctuation or tokenisation.
+        token_hashes: For each token, the hash of its letters and digits, and above `HASH_BITS` their count. Format
+            versions 4 and 5 have a count of 0, under which a text's hash is the sum of its tokens' hashes.
         starts_word: For each token, whether it begins with a space.
         name_hashes: The sorted hashes of the words that the training reviews capitalise.
         bigram_keys: The sorted keys of the most frequent bigrams, from `get_bigrams`.
@@ -77,6 +80,11 @@ class SummaryStatistics(nn.Module):
         self.register_buffer("bigram_keys", torch.full((MAX_BIGRAM_COUNT,), -1))
         self.register_buffer("bigram_counts", torch.zeros(MAX_BIGRAM_COUNT, dtype=torch.long))
         self.register_buffer("bigram_polarities", torch.zeros(MAX_BIGRAM_COUNT))
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether format version 4 or 5 fitted the statistics, which can then hold the words of a single author."""
+        return bool(self.token_hashes.any()) and not (self.token_hashes >> HASH_BITS).any()
 
     def resize_vocabulary(self, vocab_size: int) -> None:
         """An added token is no word until the statistics are fitted again."""
@@ -119,10 +127,29 @@ class SummaryStatistics(nn.Module):
 
     def compute_word_hashes(self, token_ids: Tensor) -> Tensor:
         """At each token (..., tokens), the hash of its word up to that token, or 0 for a token that is no word."""
+        return self.compute_segment_hashes(token_ids, self.starts_word[token_ids] | (self.token_hashes[token_ids] == 0))
+
+    def compute_text_hashes(self, token_ids: Tensor) -> Tensor:
+        """The hash of each text (..., tokens). It does not depend on case, punctuation or tokenisation."""
         hashes = self.token_hashes[token_ids]
-        totals = hashes.cumsum(-1)
-        offsets = torch.where(self.starts_word[token_ids] | (hashes == 0), totals - hashes, 0)
-        return totals - offsets.cummax(-1).values
+        lengths = hashes >> HASH_BITS
+        return _shift_hashes(hashes, lengths.cumsum(-1) - lengths).sum(-1) & _HASH_MASK
+
+    def compute_segment_hashes(self, token_ids: Tensor, is_start: Tensor) -> Tensor:
+        """At each token (..., tokens), the hash of the text from the latest token where `is_start` up to that token."""
+        positions = torch.arange(token_ids.shape[-1], device=token_ids.device)
+        start_indices = torch.where(is_start, positions, 0).cummax(-1).values
+        hashes = self.token_hashes[token_ids]
+        lengths = hashes >> HASH_BITS
+        offsets = lengths.cumsum(-1) - lengths
+        terms = _shift_hashes(hashes, offsets - offsets.gather(-1, start_indices))
+        totals = terms.cumsum(-1)
+        return (totals - (totals - terms).gather(-1, start_indices)) & _HASH_MASK
+
+
+def _shift_hashes(hashes: Tensor, offsets: Tensor) -> Tensor:
+    """The hashes of tokens that follow `offsets` characters. int64 overflow leaves the low `HASH_BITS` bits exact."""
+    return hashes * torch.full_like(offsets, HASH_BASE).pow(offsets)
 
 
 class SummaryFeatures(NamedTuple):
@@ -206,9 +233,9 @@ def compute_genericity(statistics: SummaryStatistics, context: Mapping[str, Tens
     genericity = nn.functional.softplus(statistics.compute_log_prob(summaries) - math.log(_SPECIFIC_PROBABILITY))
     if "summaries" not in context or not statistics.config.customer_graph:
         return genericity
-    hashes, token_ids = statistics.token_hashes[summaries].sum(-1), context["summaries"][:, 0]
-    summary_indices = (token_ids == statistics.config.bos_token_id).cumsum(-1).clamp(max=token_ids.shape[1] - 1)
-    earlier_hashes = torch.zeros_like(token_ids).scatter_add_(1, summary_indices, statistics.token_hashes[token_ids])
+    hashes, token_ids = statistics.compute_text_hashes(summaries), context["summaries"][:, 0]
+    prefix_hashes = statistics.compute_segment_hashes(token_ids, token_ids == statistics.config.bos_token_id)
+    earlier_hashes = torch.where(token_ids == statistics.config.eos_token_id, prefix_hashes, 0)
     is_habit = (hashes[..., None] == earlier_hashes[:, None]).any(-1) & (hashes > 0)
     return genericity.masked_fill(is_habit, 0)
 
@@ -301,7 +328,7 @@ def rank_summaries(statistics: SummaryStatistics | None, summaries: Tensor, feat
     utility, order = utility.sort(dim=1, descending=True, stable=True)
     if statistics is None:
         return order
-    is_duplicate = find_duplicates(statistics.token_hashes[summaries].sum(-1).gather(1, order))
+    is_duplicate = find_duplicates(statistics.compute_text_hashes(summaries).gather(1, order))
     return order.gather(1, (utility - DUPLICATE_PENALTY * is_duplicate).argsort(dim=1, descending=True, stable=True))
 
 

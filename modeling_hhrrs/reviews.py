@@ -34,6 +34,9 @@ class Review(TypedDict):
     summary: str | None
     rating: int | None
     time: datetime | None
+    review_id: NotRequired[str]
+    # Digests of the customer's other names in an export, such as an e-mail address, by which an erasure finds it.
+    customer_aliases: NotRequired[list[int]]
     customer_history: NotRequired[list["Review"]]
     product_history: NotRequired[list["Review"]]
 
@@ -51,18 +54,21 @@ class Prediction(TypedDict):
     balanced_rating: NotRequired[int | None]
 
 
-FieldName = Literal["customer_id", "product_id", "text", "summary", "rating", "time"]
+FieldName = Literal["customer_id", "product_id", "text", "summary", "rating", "time", "review_id"]
 IdField = Literal["customer_id", "product_id"]
 HistoryField = Literal["customer_history", "product_history"]
 EntityType = Literal["customer", "product"]
 
-FIELDS: tuple[FieldName, ...] = get_args(FieldName)
+COLUMN_FIELDS: tuple[FieldName, ...] = get_args(FieldName)
+FIELDS = COLUMN_FIELDS[:-1]  # those that every clean review has
 ENTITY_TYPES: tuple[EntityType, ...] = get_args(EntityType)
 HISTORY_FIELDS: tuple[HistoryField, ...] = get_args(HistoryField)
 # mypy checks `review[ID_FIELD[entity_type]]`, but not a key that is built with an f-string.
 ID_FIELD: dict[EntityType, IdField] = {"customer": "customer_id", "product": "product_id"}
 HISTORY_FIELD: dict[EntityType, HistoryField] = {"customer": "customer_history", "product": "product_history"}
 MAX_FIELD_LENGTH = 1_000_000
+# Different customers write "Works great" independently, so a text of fewer bytes does not identify a review.
+MIN_IDENTIFYING_LENGTH = 50
 EPOCH = datetime(1970, 1, 1)
 
 # Placeholders, in lower case.
@@ -103,6 +109,8 @@ _RATING = re.compile(
 _RATING_WORDS = ("one", "two", "three", "four", "five")
 _STAR_SYMBOLS = re.compile("([★⭐]+)(☆*)")
 _ELLIPSES = ("...", "…")
+_SPACED_ELLIPSIS = re.compile(r"^(\.{3}|…) | (\.{3}|…)$")
+_MIN_EXCERPT_WORD_COUNT = 5
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d*)?([eE]\+?\d{1,2})?")
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 
@@ -176,7 +184,7 @@ def _sort_combining_marks(match: re.Match[str]) -> str:
 
 
 def clean_id(value: object, entity_type: str) -> str | None:
-    """The id of a "customer" or "product" as a string, or None if it is missing or a placeholder."""
+    """The id of a "customer", "product" or "review" as a string, or None if it is missing or a placeholder."""
     text = _convert_to_string(value, f"{entity_type}_id").strip()
     if text.endswith(".0") and text[:-2].isdecimal():  # an integer column that was saved as floats
         text = text[:-2]
@@ -195,11 +203,14 @@ def classify_filler_title(summary: str, text: str) -> str | None:
     if not (summary.endswith(_ELLIPSES) or summary.startswith(_ELLIPSES)) or len(summary) > 1000:
         return None
     fragments = [fragment.strip() for fragment in summary.lower().replace("…", "...").split("...")]
-    # "Not bad..." is the customer's own title, even where the text has these words too.
-    if len(" ".join(fragments).split()) < 3:
+    lowercase_text, words = text.lower(), " ".join(fragments).split()
+    if len(words) < 3 or not all(fragment in lowercase_text for fragment in fragments):
         return None
-    lowercase_text = text.lower()
-    return "excerpt" if all(fragment in lowercase_text for fragment in fragments) else None
+    # Customers also begin their text with their title, as in "Not what I expected...". Only a site cuts a title inside
+    # a word, or sets the ellipsis apart after many words.
+    is_cut_inside_word = not re.search(rf"{re.escape(words[-1])}(?!\w)", lowercase_text)
+    is_set_apart = len(words) >= _MIN_EXCERPT_WORD_COUNT and _SPACED_ELLIPSIS.search(summary)
+    return "excerpt" if is_cut_inside_word or is_set_apart else None
 
 
 def clean_title(value: object) -> str:
@@ -285,7 +296,7 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def clean_review(review: Mapping[str, object] | str, rating_scale: int | None = None) -> Review:
-    """The six standard fields of a review, cleaned, and each of its inline histories.
+    """The six standard fields of a review, cleaned, with any `review_id` and each of its inline histories.
 
     >>> clean_review({"text": "Good &amp; cheap<br />", "summary": "Five Stars", "rating": "5,0", "customer_id": 7})
     {'customer_id': '7', 'product_id': None, 'text': 'Good & cheap', 'summary': None, 'rating': 5, 'time': None}
@@ -322,7 +333,7 @@ def create_review(values: Mapping[str, object], rating: int | None, time: dateti
     """A review of the ids, text and summary in `values`, which it cleans, and a clean `rating` and `time`."""
     text = clean_text(values["text"])
     summary = clean_title(values.get("summary"))
-    return {
+    review: Review = {
         "customer_id": clean_id(values.get("customer_id"), "customer"),
         "product_id": clean_id(values.get("product_id"), "product"),
         "text": text,
@@ -330,12 +341,15 @@ def create_review(values: Mapping[str, object], rating: int | None, time: dateti
         "rating": rating,
         "time": time,
     }
+    if "review_id" in values and (review_id := clean_id(values["review_id"], "review")) is not None:
+        review["review_id"] = review_id
+    return review
 
 
 # History selection, for both inline histories and `ReviewTable`.
 
-# (time, tie-break, copy digest, row, customer_id, product_id). A timeline is a sorted list of entries.
-Entry = tuple[float, int, int, int, str | None, str | None]
+# (time, tie-break, copy digest, row, customer_id, product_id, review_id). A timeline is a sorted list of entries.
+Entry = tuple[float, int, int, int, str | None, str | None, str | None]
 
 UNDATED = -math.inf
 # Bounds the search for copies, since thousands of reviews of one product can have the same text.
@@ -391,36 +405,32 @@ def is_repost(words: bytes, other_words: bytes) -> bool:
     return words in other_words or other_words in words
 
 
-def create_entry(
-    time: float, text_digest: int, copy_digest: int, row: int, customer_id: str | None, product_id: str | None
-) -> Entry:
+def is_short_text(text: str) -> bool:
+    return len(text[:MIN_IDENTIFYING_LENGTH].encode()) < MIN_IDENTIFYING_LENGTH
+
+
+def create_entry(time: float, text_digest: int, copy_digest: int, row: int, *ids: str | None) -> Entry:
     """Reviews of one date are ordered by `text_digest`, so that the order of a file does not matter.
 
     A table's undated reviews count as its oldest, and keep their input order.
+
+    Args:
+        ids: The customer's, the product's and the review's.
     """
-    return (time, row if time == UNDATED else text_digest, copy_digest, row, customer_id, product_id)
+    customer_id, product_id, review_id = ids
+    return (time, row if time == UNDATED else text_digest, copy_digest, row, customer_id, product_id, review_id)
 
 
-def get_copy_key(customer_id: str | None, text_digest: int, time: float) -> Hashable:
-    """Equal for the copies of one review. Without a customer, the time must match too."""
-    return (time if customer_id is None else customer_id, text_digest)
+def get_copy_key(review: Mapping[str, object], text_digest: int, is_short: bool) -> Hashable | None:
+    """A key that is equal for the copies of one review, or None for a review that has no copies.
 
-
-def deduplicate_indices(keys: Sequence[Hashable], preference: Iterable[int]) -> list[int]:
-    """The first index in `preference` for each distinct key, in ascending order."""
-    kept: dict[Hashable, int] = {}
-    for index in preference:
-        kept.setdefault(keys[index], index)
-    return sorted(kept.values())
-
-
-def deduplicate_entries(entries: Sequence[Entry], preference: Iterable[int]) -> list[Entry]:
-    """The first entry in `preference` of each review. Without a customer and a time, the product must match."""
-    keys = [
-        get_copy_key(customer_id, copy_digest, time) if customer_id or time != UNDATED else (copy_digest, product_id)
-        for time, _, copy_digest, _, customer_id, product_id in entries
-    ]
-    return [entries[index] for index in deduplicate_indices(keys, preference)]
+    Without a customer, the time must match too. A short text must then have a time, and the same summary and rating.
+    """
+    if review["customer_id"] is not None:
+        return review["customer_id"], text_digest
+    if not is_short:
+        return review["time"], text_digest
+    return None if review["time"] is None else (review["time"], text_digest, review["summary"], review["rating"])
 
 
 def select_recent_entries(
@@ -428,27 +438,35 @@ def select_recent_entries(
 ) -> list[Entry]:
     """The last `size` entries up to and including the time of `query`, oldest first, without any copy of `query`.
 
+    A customer's text counts once, since shops repeat a review under each variant of a product.
+
     Args:
         is_repost_row: Compares the texts. It is called only for rows with the customer and the product of `query`.
     """
-    time, _, copy_digest, _, customer_id, product_id = query
+    time, _, copy_digest, _, customer_id, product_id, review_id = query
     if allow_later:
         time = math.inf
     elif time == UNDATED:  # a new review, in any time zone
         time = get_timestamp(datetime.now() + timedelta(days=1))
     has_both_ids = customer_id is not None and product_id is not None
     end = bisect_right(timeline, time, key=_get_entry_time)
-    selected: list[Entry] = []
-    for index in range(end - 1, max(end - size - MAX_COPY_CANDIDATES, 0) - 1, -1):
-        if len(selected) == size:
+    selected: dict[Hashable, Entry] = {}
+    skipped_count = 0  # since the last selected entry
+    for index in range(end - 1, -1, -1):
+        if len(selected) == size or skipped_count > MAX_COPY_CANDIDATES:
             break
         entry = timeline[index]
-        if entry[2] != copy_digest and not (
-            entry[4] == customer_id and entry[5] == product_id and has_both_ids and is_repost_row(entry[3])
-        ):
-            selected.append(entry)
-    selected.reverse()
-    return selected
+        key = entry[3] if entry[4] is None else (entry[4], entry[2])
+        is_query = (
+            entry[2] == copy_digest
+            or (review_id is not None and entry[6] == review_id)
+            or (has_both_ids and entry[4] == customer_id and entry[5] == product_id and is_repost_row(entry[3]))
+        )
+        if is_query or key in selected:
+            skipped_count += 1
+        else:
+            selected[key], skipped_count = entry, 0
+    return list(reversed(selected.values()))
 
 
 def select_history(review: Review, entity_type: EntityType, size: int, allow_later: bool) -> list[Review]:
@@ -466,13 +484,24 @@ def select_history(review: Review, entity_type: EntityType, size: int, allow_lat
         tie_break = _MAX_DIGEST + row
         if other["time"]:
             tie_break = compute_digest(other["text"]) if time_counts[time] > 1 else 0
-        return (time, tie_break, compute_copy_digest(other["text"]), row, customer_id, product_id)
+        return (
+            time,
+            tie_break,
+            compute_copy_digest(other["text"]),
+            row,
+            customer_id,
+            product_id,
+            other.get("review_id"),
+        )
 
     def is_repost_row(row: int) -> bool:
         return is_repost(normalize_words(review["text"]), normalize_words(candidates[row]["text"]))
 
-    entries = list(map(create_inline_entry, candidates, times, range(len(candidates))))
-    earliest_first = sorted(range(len(entries)), key=lambda row: entries[row][0])
-    timeline = sorted(deduplicate_entries(entries, earliest_first))
-    query = create_inline_entry(review, get_timestamp(review["time"]), len(entries))
+    originals: dict[Hashable, Entry] = {}
+    for entry in sorted(map(create_inline_entry, candidates, times, range(len(candidates))), key=_get_entry_time):
+        _, _, copy_digest, row, customer_id, product_id, review_id = entry
+        other = candidates[row]
+        key = get_copy_key({**other, "customer_id": customer_id}, copy_digest, is_short_text(other["text"]))
+        originals.setdefault(row if key is None else (key, product_id, review_id), entry)
+    timeline, query = sorted(originals.values()), create_inline_entry(review, get_timestamp(review["time"]), len(times))
     return [candidates[entry[3]] for entry in select_recent_entries(timeline, query, size, allow_later, is_repost_row)]

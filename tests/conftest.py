@@ -5,7 +5,10 @@ from contextlib import ExitStack
 
 from support.mock_hub import Hub, run_server
 
-# The Hub's client reads its settings on import. With these, no test can reach the real Hub or the user's cache.
+# The Hub's client reads its settings on import. With these alone, no test can reach the real Hub or the user's cache.
+for name in list(os.environ):
+    if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")):
+        del os.environ[name]
 _session = ExitStack()
 _hub = Hub()
 _hub.url = _session.enter_context(run_server(_hub.create_handler()))

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModel, pipeline
 
-from modeling_hhrrs import HHRRSProcessor
+from modeling_hhrrs import HHRRSProcessor, UserInputError
 
 
 @pytest.fixture
@@ -183,3 +183,33 @@ def test_pipeline_saves_its_own_processor_over_a_checkpoint(checkpoint):
     summarize.processor.history_size = 5
     summarize.save_pretrained(checkpoint)
     assert load_model(checkpoint).processor.history_size == 5
+
+
+def test_nan_statistics_are_refused(checkpoint):
+    update_weights(
+        checkpoint / "model.safetensors", lambda weights: weights["summary_statistics.word_polarities"].fill_(torch.nan)
+    )
+    with pytest.raises(UserInputError, match="NaN"):
+        load_model(checkpoint)
+
+
+@pytest.mark.parametrize("name", ["rating_prior", "confidence_weights"])
+def test_nan_in_a_fitted_field_is_refused(checkpoint, name):
+    update_json(checkpoint / "config.json", **{name: [float("nan")] * 5})
+    with pytest.raises(Exception, match=f"{name} must be finite"):
+        load_model(checkpoint)
+
+
+def test_another_models_customer_ids_are_refused_although_their_number_is_equal(bart, tmp_path):
+    for name in "first", "second":
+        model = create_model(bart)
+        model.add_ids([{"customer_id": name}] * 2)
+        model.save_pretrained(tmp_path / name)
+    shutil.copy(tmp_path / "second/_customer_ids.npy", tmp_path / "first")
+    with pytest.raises(UserInputError, match="was saved with another model"):
+        load_model(tmp_path / "first")
+
+
+def test_hub_kernels_stay_off_in_training(bart, trained):
+    for model in create_model(bart), AutoModel.from_pretrained(trained):
+        assert not model.train().use_kernels

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from support.checkpoints import (
     REVIEWS,
     add_lora,
@@ -13,6 +13,8 @@ from support.checkpoints import (
 )
 from support.factories import create_trainer, generate_reviews
 from transformers import AutoModel, pipeline
+
+from modeling_hhrrs import HHRRSPipeline, UserInputError
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="format-{}".format)
@@ -74,3 +76,28 @@ def test_pipeline_of_an_adapter_predicts_as_the_trained_model(adapter):
     model, directory = adapter
     scores = [row["rating_scores"] for row in pipeline(model=str(directory), trust_remote_code=True)(REVIEWS)]
     torch.testing.assert_close(torch.tensor(scores), compute_rating_logits(model).softmax(-1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("config_class", [PrefixTuningConfig, PromptTuningConfig])
+@pytest.mark.parametrize("route", ["forward", "generate", "pipeline", "trainer"])
+def test_prompt_learning_is_refused_by_name(trained, tmp_path, config_class, route):
+    model = get_peft_model(load_model(trained), config_class(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=3))
+    inputs = model.base_model.processor(REVIEWS)
+    routes = {
+        "forward": lambda: model(**inputs),
+        "generate": lambda: model.generate(**inputs),
+        "pipeline": lambda: HHRRSPipeline(model),
+        "trainer": lambda: create_trainer(model, tmp_path),
+    }
+    with pytest.raises(UserInputError, match="does not support PEFT's prompt tuning, prefix tuning"):
+        routes[route]()
+
+
+@pytest.mark.parametrize("loader", [*ADAPTER_LOADERS, "merge"])
+def test_an_adapter_does_not_use_the_fitted_state_of_its_base_model(adapter, trained, loader):
+    _, directory = adapter
+    if loader == "merge":
+        model = PeftModel.from_pretrained(load_model(trained), directory).merge_and_unload()
+    else:
+        model = ADAPTER_LOADERS[loader](trained, directory)
+    assert model.summary_statistics is None and model.config.rating_prior is None

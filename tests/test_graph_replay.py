@@ -13,8 +13,8 @@ from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
     HHRRSPipeline,
     ReviewTable,
+    device_kernels,
     encoder,
-    kernels,
     layers,
     review_graph,
 )
@@ -69,7 +69,7 @@ def mock_cuda(monkeypatch):
     mocks = {"CUDAGraph": MockGraph, "graph": capture, "device": nullcontext, "is_current_stream_capturing": bool}
     for name, mock in (mocks | dict.fromkeys(("graph_pool_handle", "Stream", "Event", "current_stream"), Mock)).items():
         monkeypatch.setattr(torch.cuda, name, mock)
-    for module in kernels, trainer_module:
+    for module in device_kernels, trainer_module:
         monkeypatch.setattr(module, "is_on_gpu", lambda model: True)
     for module in encoder, review_graph, layers:
         monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
@@ -131,3 +131,19 @@ def test_training_refuses_graphs_where_a_replay_would_skip_python_code(bart, tmp
     trainer = create_trainer(model, tmp_path, cuda_graphs=True, gradient_checkpointing=conflict != "hooks")
     with pytest.raises(ValueError, match=f"cuda_graphs=True cannot be combined with .*{conflict}"):
         trainer.train()
+
+
+def test_a_failed_capture_leaves_no_cast_in_the_autocast_cache():
+    layer, graphs = torch.nn.Linear(2, 2), device_kernels.GraphCache()
+    graphs._stream, inputs = None, torch.ones(1, 2)
+
+    def run_out_of_memory():
+        layer(inputs)
+        raise torch.OutOfMemoryError
+
+    with torch.autocast("cpu"):
+        with pytest.raises(torch.OutOfMemoryError):
+            graphs.capture(run_out_of_memory)
+        for parameter in layer.parameters():  # a cached cast would now differ, as one that a real capture never ran
+            parameter.data.zero_()
+        assert not layer(inputs).any()

@@ -68,3 +68,8 @@ def test_push_command_uploads_an_edited_handler_and_later_pushes_keep_it(cli, hu
     load_model(trained).push_to_hub("me/model")
     assert hub.repos["me/model"].files["handler.py"] == b"# edited\n"
     assert "handler.py of me/model has been edited" in caplog.text
+
+
+def test_requirements_leave_the_images_torch_alone(trained):
+    """Its torchvision works with no other release of torch."""
+    assert (trained / "requirements.txt").read_text().splitlines()[1:] == ["transformers>=5.17"]

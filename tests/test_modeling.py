@@ -200,7 +200,7 @@ def replicate_on_cpu(module):
     return replica
 
 
-@pytest.mark.parametrize("recipe", [None, "paper"])
+@pytest.mark.parametrize("recipe", [None, "paper", "dualview", "hssc", "memattr"])
 @pytest.mark.parametrize("output_hidden_states", [False, True])
 def test_a_data_parallel_replica_gives_the_models_loss(bart, recipe, output_hidden_states):
     model = create_randomized_model(bart, recipe)

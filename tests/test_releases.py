@@ -1,17 +1,15 @@
 """Checkpoints and prepared data work across releases of this package and of transformers."""
 
-import io
 import json
 import os
-import shutil
 import subprocess
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.checkpoints import rewrite_as_version_2
-from support.factories import ROOT, create_model, generate_reviews, rewrite_as_version_1, run_python
+from support.checkpoints import assert_same_predictions, load_model, remove_private_files, rewrite_as_version_2
+from support.factories import create_model, generate_reviews, rewrite_as_version_1, run_python
+from support.releases import extract_release, require_commits
 from transformers import AutoModel, __version__, pipeline
 
 from modeling_hhrrs import HHRRSPipeline, ReviewTable, load_reviews
@@ -20,8 +18,8 @@ SNAPSHOTS = {
     1: [-1.3487, -0.9074, -1.0375, -1.3455, 2.559, -4.9391, 3.0855, -9.8064, 3.0161],
     2: [-1.3408, -0.9236, -1.0411, -1.3419, 2.5694, -4.584, 2.7006, -9.5337, 2.7816],
 }
-# Version 3 only moves the customer digests out of the weights, and versions 4 and 5 add optional modules.
-SNAPSHOTS[3] = SNAPSHOTS[4] = SNAPSHOTS[5] = SNAPSHOTS[2]
+# Version 3 only moves the customer digests out of the weights, and later ones add or change optional modules.
+SNAPSHOTS |= dict.fromkeys(range(3, 7), SNAPSHOTS[2])
 RESAVE_SCRIPT = """
 import json, sys
 sys.modules["modeling_hhrrs"] = None
@@ -31,7 +29,7 @@ summarize.save_pretrained(sys.argv[2])
 print(json.dumps([transformers.__version__, summarize(json.loads(sys.argv[3]))]))
 """
 # Each commit, with the format version of its checkpoints.
-RELEASES = {"bc2ead0": 1, "2ecb273": 2}
+RELEASES = {"bc2ead0": 1, "2ecb273": 2, "ad14d9a": 5}
 # Runs in an extracted release. It prepares data, trains a model on them, and records that model's predictions.
 RELEASE_SCRIPT = """
 import json, os, sys
@@ -43,7 +41,7 @@ data, bart = sys.argv[1:]
 assert main(["prepare", data, "--output_dir", "prepared"]) == 0
 flags = ["--max_steps", "40", "--learning_rate", "5e-3", "--bf16", "false", "--max_eval_samples", "0"]
 assert main(["train", "prepared", "--output_dir", "run", "--model_name_or_path", bart, *flags]) == 0
-assert main(["summarize", "run", data, "--history", "prepared", "--output", "summaries.jsonl"]) == 0
+assert main(["summarize", "run", data, "--history", "prepared", "--dtype", "float32", "--output", "summaries.jsonl"]) == 0
 model = HHRRSForConditionalGeneration.from_pretrained("run")
 summarize = HHRRSPipeline(model, history=ReviewTable(load_reviews("prepared", "train")))
 print(json.dumps(summarize(load_reviews("prepared", "test"))))
@@ -52,9 +50,7 @@ print(json.dumps(summarize(load_reviews("prepared", "test"))))
 
 def run_release(commit, directory, data, bart):
     """Extracts `commit` into `directory`, runs `RELEASE_SCRIPT` there, and returns its predictions."""
-    paths = ["modeling_hhrrs", "configuration", "model_cards"]
-    archive = subprocess.check_output(["git", "archive", "--format=zip", commit, *paths], cwd=ROOT)
-    zipfile.ZipFile(io.BytesIO(archive)).extractall(directory)
+    extract_release(commit, directory)
     output = run_python("-c", RELEASE_SCRIPT, data, bart, cwd=directory, PYTHONPATH=directory, CUDA_VISIBLE_DEVICES="")
     assert json.loads((directory / "run/config.json").read_text())["format_version"] == RELEASES[commit]
     return json.loads(output.splitlines()[-1])
@@ -63,9 +59,7 @@ def run_release(commit, directory, data, bart):
 @pytest.fixture(scope="module")
 def release_runs(bart, data, tmp_path_factory):
     """Each release's directory and predictions, by commit. The releases run concurrently."""
-    command = ["git", "show", "--quiet", *RELEASES]
-    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip(f"the git history lacks one of {list(RELEASES)}")
+    require_commits(*RELEASES)
     directories = {commit: tmp_path_factory.mktemp(commit) for commit in RELEASES}
     with ThreadPoolExecutor() as executor:
         futures = {commit: executor.submit(run_release, commit, directories[commit], data, bart) for commit in RELEASES}
@@ -99,6 +93,18 @@ def test_summarize_command_reproduces_the_output_of_a_past_release(release_runs,
     actual = cli("summarize", directory / "run", data, "--history", directory / "prepared", "--dtype", "float32").rows
     keys = ["text", "predicted_summary", "predicted_rating"]
     assert select_keys(actual, keys) == select_keys(expected, keys)
+
+
+def test_statistics_of_a_past_release_are_published_only_once_they_are_fitted_again(release_runs, cli, hub, tmp_path):
+    directory, _ = release_runs["ad14d9a"]
+    assert "a single author" in cli("push", directory / "run", "me/model", "--public", fails=True).err
+    assert not hub.repos
+    flags = ["--output_dir", tmp_path, "--max_steps", 1, "--learning_rate", 0]
+    cli("train", directory / "prepared", "--model_name_or_path", directory / "run", *flags)
+    cli("push", tmp_path, "me/model", "--public")
+    assert_same_predictions(
+        load_model("me/model"), load_model(remove_private_files(directory / "run", tmp_path / "old"))
+    )
 
 
 @pytest.mark.skipif("HHRRS_OTHER_PYTHON" not in os.environ, reason="make test-oldest runs it")

@@ -2,10 +2,12 @@
 
 import json
 from datetime import date
+from importlib.util import find_spec
 
 import torch
-from support.checkpoints import REQUIRED_FILES, assert_no_private_text
-from support.factories import generate_reviews, run_without_project
+from support.checkpoints import REQUIRED_FILES, assert_no_private_text, remove_private_files
+from support.factories import generate_reviews, run_python, run_without_project
+from support.mock_hub import Repo
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, ReviewTable
 
@@ -80,3 +82,31 @@ def test_checkpoint_loads_predicts_trains_and_pushes_without_the_project(cli, hu
     assert tuned.private and tuned.files.keys() == hub.repos["me/model"].files.keys()
     assert b"model-index" not in tuned.files["README.md"], "the first model's results are not the second's"
     assert_no_private_text(hub.received)
+
+
+def test_checkpoint_predicts_from_inside_its_directory_without_undocumented_names(trained, tmp_path):
+    script = """
+import importlib
+from transformers import pipeline
+sys.modules["transformers.modelcard"] = None
+del importlib.import_module("huggingface_hub.repocard").REGEX_YAML_BLOCK
+print(pipeline(model=".", trust_remote_code=True)("good amp")[0]["rating"])
+"""
+    assert run_without_project(script, remove_private_files(trained, tmp_path / "model")).strip().isdecimal()
+
+
+def test_no_remote_code_file_shadows_an_installed_module(trained):
+    assert [path.name for path in trained.glob("*.py") if find_spec(path.stem) and "hhrrs" not in path.stem] == []
+
+
+def test_hub_routes_work_under_a_timeout_that_overflows(hub, trained, data):
+    hub.repos["me/reviews"] = Repo(files={"reviews.jsonl": data.read_bytes()})
+    script = """
+import sys
+from modeling_hhrrs import load_reviews
+from modeling_hhrrs.cli import main
+assert len(load_reviews("hf://datasets/me/reviews/reviews.jsonl")) == 120
+assert [main(["push", sys.argv[1], "me/model"]) for _ in range(2)] == [0, 0]
+"""
+    run_python("-c", script, trained, HF_HUB_ETAG_TIMEOUT=1_500_000_000, HF_HUB_DOWNLOAD_TIMEOUT=1_500_000_000)
+    assert "model.safetensors" in hub.repos["me/model"].files

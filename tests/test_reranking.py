@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.factories import create_model, create_trainer, generate_reviews
+from transformers import LogitsProcessorList
 
 from modeling_hhrrs import HHRRSConfig, HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable, UserInputError
 from modeling_hhrrs.data.reading import read_table
@@ -43,7 +44,10 @@ def test_consensus_order(summaries, scores, review, expected):
 
 def test_copy_weight_favours_the_word_that_customers_copy(bart):
     model = create_model(bart, "rouge")
-    fit_to_reviews(model, read_table([{"text": f"poor good {index}", "summary": "good"} for index in range(5)]))
+    fit_to_reviews(
+        model,
+        read_table([{"text": f"poor good {index}", "summary": "good", "customer_id": index + 1} for index in range(5)]),
+    )
     summaries, no_candidates = tokenize(model, ["poor", "good"]), torch.zeros(1, 1, 1)
     result = SearchResult(summaries, 1, 0, torch.zeros(1, 2), no_candidates.long(), no_candidates)
     context = create_context(model, text="poor good")
@@ -207,15 +211,17 @@ def test_statistics_follow_a_resized_vocabulary(trained, tmp_path):
     assert HHRRSPipeline(HHRRSForConditionalGeneration.from_pretrained(tmp_path))("amp") == HHRRSPipeline(model)("amp")
 
 
-@pytest.fixture
-def model_and_inputs(trained):
-    """A model that reranks by consensus alone, as one of format version 2 does."""
+@pytest.fixture(params=[True, False], ids=["statistics", "no statistics"])
+def model_and_inputs(request, trained):
+    """With and without statistics. Without, it reranks by consensus alone, as a model of format version 2 does."""
     model = HHRRSForConditionalGeneration.from_pretrained(trained)
-    model.summary_statistics = None
+    if not request.param:
+        model.set_summary_statistics(None)
     model.processor.history = ReviewTable(generate_reviews(60))
     return model, model.processor(generate_reviews(24))
 
 
+@pytest.mark.parametrize("model_and_inputs", [False], indirect=True)
 def test_consensus_only_reorders_the_beams(model_and_inputs):
     model, inputs = model_and_inputs
     reordered = model.generate(**inputs, num_return_sequences=4).unflatten(0, (-1, 4)).tolist()
@@ -244,3 +250,46 @@ def test_every_way_to_call_beam_search_gives_the_same_summaries(model_and_inputs
     assert torch.equal(scored.sequences, expected)
     steps = model.compute_transition_scores(scored.sequences, scored.scores, scored.beam_indices)
     torch.testing.assert_close(steps.sum(1) / (scored.beam_indices >= 0).sum(1), scored.sequences_scores)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.0, "temperature": 0.7, "logits_processor": LogitsProcessorList()},
+        {"return_dict_in_generate": True, "output_logits": True, "use_cache": False},
+        {"return_dict_in_generate": True, "output_attentions": True, "output_hidden_states": True},
+    ],
+)
+def test_an_option_without_effect_on_the_search_changes_no_summary(model_and_inputs, options):
+    model, inputs = model_and_inputs
+    model.set_attn_implementation("eager")
+    output = model.generate(**inputs, **options)
+    assert torch.equal(getattr(output, "sequences", output), model.generate(**inputs))
+    if options.get("output_attentions"):
+        assert all([output.cross_attentions, output.decoder_hidden_states, output.encoder_hidden_states])
+    if options.get("output_logits"):
+        assert len(output.logits) >= output.sequences.shape[1] - 1
+
+
+def test_consensus_is_an_argument_of_generate_and_of_the_pipeline(trained):
+    model, plain_model = (
+        HHRRSForConditionalGeneration.from_pretrained(trained, consensus=consensus) for consensus in (True, False)
+    )
+    reviews = generate_reviews(12)
+    inputs = model.processor(reviews)
+    assert torch.equal(model.generate(**inputs, consensus=False), plain_model.generate(**inputs))
+    assert HHRRSPipeline(model)(reviews, consensus=False) == HHRRSPipeline(plain_model)(reviews)
+    assert HHRRSPipeline(plain_model, consensus=True)(reviews) == HHRRSPipeline(model)(reviews)
+    assert HHRRSPipeline(model)(reviews) != HHRRSPipeline(plain_model)(reviews)
+
+
+def test_an_anagram_of_a_borrowed_name_has_no_penalty(fitted_model):
+    context = create_context(fitted_model, 5, customer_summaries=["Zorba again"])
+    summaries = tokenize(fitted_model, ["superb Zorba", "superb Zabor"])
+    assert (compute_penalties(fitted_model.summary_statistics, context, summaries)[0] > 5).tolist() == [True, False]
+
+
+def test_summaries_are_duplicates_only_if_their_letters_have_the_same_order(fitted_model):
+    summaries = tokenize(fitted_model, ["good, not poor", "GOOD not Poor!", "poor, not good"])
+    original, respelt, reordered = fitted_model.summary_statistics.compute_text_hashes(summaries)[0].tolist()
+    assert original == respelt != reordered

@@ -21,7 +21,7 @@ def create_inputs(model):
 
 
 def get_default_settings(model):
-    return get_search_settings(resolve_options(model, None, {}), model.config.consensus)
+    return get_search_settings(resolve_options(model, None, {}))
 
 
 @pytest.fixture(params=[False, True], ids=["consensus", "statistics"])

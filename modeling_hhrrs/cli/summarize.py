@@ -10,7 +10,6 @@ def run(argv: list[str]) -> None:
     parser = Parser("summarize")
     parser.add_model_argument()
     parser.add_data_argument()
-    parser.set_defaults(dtype="auto")
     parser.add_fields(SummarizationJob, InferenceOptions, ReadOptions)
     args = parser.parse_args(argv)
 

@@ -21,6 +21,7 @@ from .dates import is_number
 
 MAX_CANDIDATE_COLUMNS = 200
 _MAX_LISTED_COLUMNS = 100
+_MIN_DISTINCT_ID_FRACTION = 0.9  # an export can hold two versions of an edited review
 # A column with one of these names is read whatever its values are, so that an invalid value is reported with its line.
 _UNCONDITIONAL_NAMES = frozenset(map(normalize_name, (*FIELDS, "date", "timestamp")))
 
@@ -109,6 +110,8 @@ def match_columns(
             ]
             if column := _choose_column(field, candidates, previous_columns.get(field)):
                 columns[field] = column
+    if "review_id" not in explicit_columns and (column := _choose_review_id_column(sample, matches, columns)):
+        columns["review_id"] = column
 
     for field in required:
         if field not in columns and (field == "text" or field not in explicit_columns):
@@ -162,6 +165,11 @@ def _choose_column(field: FieldName, candidates: list[_Candidate], previous_colu
         unconditional = [candidate for candidate in candidates if candidate.values and _is_unconditional(candidate)]
         empty = [candidate for candidate in candidates if not candidate.values]
         return next((candidate.name for candidate in unconditional + empty), None)
+    # In a shop without titles, an empty "Review Title" is the field, and a "title" beside it is the product's.
+    best_priority = min(candidate.match.priority[0] for candidate in valid)
+    better_empty = [other for other in candidates if not other.values and other.match.priority[0] < best_priority]
+    if better_empty and field in ("text", "summary", "rating"):
+        return better_empty[0].name
     if any(candidate.name == previous_column for candidate in valid):
         return previous_column
     if field in ("customer_id", "product_id"):
@@ -172,6 +180,41 @@ def _choose_column(field: FieldName, candidates: list[_Candidate], previous_colu
         names = " or ".join(repr(candidate.name) for candidate in [best, *alternatives])
         raise UserInputError(f"{field} could be the column {names}; choose with --columns {field}=NAME")
     return best.name
+
+
+def _choose_review_id_column(
+    sample: Sample, matches: Mapping[str, NameMatch], columns: Mapping[str, str]
+) -> str | None:
+    """The first column that is named like a review's id, or else is named "id", and has one value for each text."""
+    names = [name for name, match in matches.items() if match.field == "review_id"]
+    names.sort(key=lambda name: matches[name].priority)
+    bare_name = sample.find_column("id")
+    if bare_name is not None and bare_name not in columns.values() and not _holds_row_numbers(sample, bare_name):
+        names.append(bare_name)
+    texts = sample.get_values(columns["text"]) if "text" in columns else [None] * len(sample.rows)
+    for name in names:
+        values = sample.get_values(name)
+        pairs = {(str(value), str(text)) for value, text in zip(values, texts, strict=True) if value not in (None, "")}
+        has_one_text_each = len({value for value, _ in pairs}) >= _MIN_DISTINCT_ID_FRACTION * len(pairs)
+        if has_one_text_each and fits_field(sample.get_present_values(name, "review_id"), "review_id"):
+            return name
+    return None
+
+
+def _holds_row_numbers(sample: Sample, name: str) -> bool:
+    """Whether the column counts from 0 or 1, so that the next export may give a review another value."""
+    values = [str(value) for value in sample.get_values(name)]
+    return any(values == [str(start + index) for index in range(len(values))] for start in (0, 1))
+
+
+def find_alias_columns(sample: Sample, customer_column: str | None) -> list[str]:
+    """The other columns that may hold the id by which a shop erases a customer: any, or beside an id only e-mail."""
+    matches = {name: match_name(name) for name in sample.paths if name != customer_column}
+    return [
+        name
+        for name, match in matches.items()
+        if match and match.field == "customer_id" and (customer_column is None or "email" in match.terms)
+    ]
 
 
 def _is_ambiguous(best: _Candidate, other: _Candidate) -> bool:

@@ -56,7 +56,7 @@ def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fi
             )
 
     for field in ("text", "summary", "customer_id"):
-        if field in columns and field not in explicit_fields and _describes_product(sample, columns, field):
+        if field in columns and field not in explicit_fields and describes_product(sample, columns, field):
             yield (
                 f"The column {columns[field]!r} is read as {field}, but it has one value for each product, so it may "
                 f"describe the product. If it does, pass --columns {field}=NAME, where NAME may be empty."
@@ -72,6 +72,17 @@ def find_disabled_column_warnings(sample: Sample, disabled_fields: Collection[st
                 f"The column {name!r} is not read, because the model was trained with --columns {match.field}=. "
                 f"To use it, pass {format_columns_flag(**{match.field: name})}."
             )
+
+
+def list_possible_summary_columns(sample: Sample, columns: Mapping[str, str]) -> list[str]:
+    """The columns that `columns` leaves unused, and that hold text which is not of another field by its name."""
+    matches = {name: match_name(name) for name in sample.paths if name not in columns.values()}
+    return [
+        name
+        for name, match in matches.items()
+        if (match is None or match.field in ("text", "summary"))
+        and fits_field(sample.get_present_values(name, "summary"), "summary")
+    ]
 
 
 def _has_unreadable_values(sample: Sample, name: str, field: FieldName) -> bool:
@@ -121,7 +132,7 @@ def _resembles_id(terms: Sequence[str], values: Sequence[object], field: FieldNa
     return not is_review_id or 2 * len(set(map(str, values))) <= len(values)
 
 
-def _describes_product(sample: Sample, columns: Mapping[str, str], field: FieldName) -> bool:
+def describes_product(sample: Sample, columns: Mapping[str, str], field: FieldName) -> bool:
     """Whether the column of `field` is one-to-one with the products, over several reviews of a product."""
     if "product_id" not in columns:
         return False

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..reviews import FIELDS, HISTORY_FIELDS, FieldName, UserInputError
+from ..reviews import COLUMN_FIELDS, HISTORY_FIELDS, FieldName, UserInputError
 
 # A name is read as a set of terms. Each term has these spellings.
 _SPELLINGS = {
@@ -80,6 +80,7 @@ _PRIORITIES: dict[FieldName, list[str]] = {
         "published, published date, published at, published at date, published date utc, published at utc",
         "at, rating date",
     ],
+    "review_id": ["review id", "review code", "comment id, feedback id"],
 }
 _TERMS = {spelling: term for term, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _FIELD_BY_TERMS = {
@@ -158,9 +159,9 @@ def parse_columns(text: str) -> dict[str, str]:
     if not all(separator for _, separator, _ in pairs):
         raise UserInputError(f"--columns takes FIELD=COLUMN pairs such as text=Body,summary=Heading, got {text!r}.")
     columns = {field.strip(): name.strip() for field, _, name in pairs}
-    if unknown := columns.keys() - set(FIELDS):
+    if unknown := columns.keys() - set(COLUMN_FIELDS):
         raise UserInputError(
-            f"--columns has no field {', '.join(sorted(unknown))}; the fields are {', '.join(FIELDS)}."
+            f"--columns has no field {', '.join(sorted(unknown))}; the fields are {', '.join(COLUMN_FIELDS)}."
         )
     return columns
 

@@ -113,6 +113,9 @@ def _disable_csv_type_inference(builder: "DatasetBuilder") -> None:
 
 @contextmanager
 def _convert_errors(name: str) -> Iterator[None]:
+    from ..hub import clamp_hub_timeouts
+
+    clamp_hub_timeouts()
     try:
         yield
     except Exception as error:  # these libraries raise their parsers' and HTTP clients' errors, with no common base

@@ -1,45 +1,41 @@
 """Finds the rows of a table that are copies or versions of one review."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..reviews import MAX_COPY_CANDIDATES, get_copy_key, is_repost, normalize_words
+from ..reviews import MAX_COPY_CANDIDATES, MIN_IDENTIFYING_LENGTH, get_copy_key, is_repost, normalize_words
 from .tables import get_timestamps
 
-# Different customers write "Works great" independently, so a text of fewer bytes does not identify a review.
-_MIN_IDENTIFYING_LENGTH = 50
+_BATCH_SIZE = 50_000
 
 
 def get_short_text_mask(table: pa.Table) -> np.ndarray:
     """(rows,): whether each text is too short to identify a review."""
-    return np.asarray(pc.binary_length(table["text"]).to_numpy() < _MIN_IDENTIFYING_LENGTH)
+    return np.asarray(pc.binary_length(table["text"]).to_numpy() < MIN_IDENTIFYING_LENGTH)
 
 
-def label_copies(table: pa.Table, digest_column: str = "text_digest") -> np.ndarray:
-    """(rows,): the index of the first row with the same `digest_column` and customer or, without one, the same time.
-
-    A short text without a customer must also match in its summary and rating, and must have a time.
-    """
+def label_copies(table: pa.Table, digest_column: str = "text_digest", equal_columns: Sequence[str] = ()) -> np.ndarray:
+    """(rows,): the index of the earliest row with the same `get_copy_key`, and the same values in `equal_columns`."""
     labels = np.arange(len(table))
     rows = _find_repeated(table[digest_column].to_numpy())
-    is_short = get_short_text_mask(table)[rows].tolist()
-    repeated = table.select(["customer_id", "summary", "rating", "time", digest_column])
-    repeated = repeated.take(pa.array(rows))
+    rows = rows[np.argsort(get_timestamps(table)[rows], kind="stable")]
+    short_mask = get_short_text_mask(table)
+    repeated = table.select(["customer_id", "summary", "rating", "time", digest_column, *equal_columns]).take(rows)
+    reviews = (review for batch in repeated.to_batches(_BATCH_SIZE) for review in batch.to_pylist())
     first_rows: dict[Hashable, int] = {}
-    for row, row_is_short, timestamp, customer_id, summary, rating, time, digest in zip(
-        rows.tolist(), is_short, get_timestamps(repeated).tolist(), *repeated.to_pydict().values(), strict=True
-    ):
-        key = get_copy_key(customer_id, digest, timestamp)
-        if customer_id is None and row_is_short:
-            if time is None:
-                continue
-            key = (key, summary, rating)
-        labels[row] = first_rows.setdefault(key, row)
+    for row, is_short, review in zip(rows.tolist(), short_mask[rows].tolist(), reviews, strict=True):
+        if (key := get_copy_key(review, review[digest_column], is_short)) is not None:
+            labels[row] = first_rows.setdefault((key, *map(review.get, equal_columns)), row)
     return labels
+
+
+def find_original_rows(table: pa.Table) -> np.ndarray:
+    """(rows,): for each row, the earliest one that is the same review: a copy with the same product and `review_id`."""
+    return label_copies(table, "copy_digest", ("product_id", "review_id"))
 
 
 def label_near_copies(table: pa.Table) -> np.ndarray:

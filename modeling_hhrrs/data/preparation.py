@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..reviews import FIELDS, HISTORY_FIELDS, UserInputError
+from ..store.snapshot import StoreSnapshot, replace_rows
 from .columns import format_columns
 from .near_copies import get_first_row_mask, label_copies, label_near_copies
 from .read_options import ReadOptions
@@ -21,13 +22,14 @@ from .row_cleaning import MAX_UNREADABLE_FRACTION
 from .scales import infer_scale, infer_scale_with_outliers
 from .sources import PREPARED_FORMAT_VERSION, PREPARED_METADATA_KEY, SPLITS, PreparedSettings, read_prepared_settings
 from .splits import Split, fits_length_filter
-from .tables import get_text_mask, get_timestamps, get_validity_mask
+from .tables import create_table, get_text_mask, get_timestamps, get_validity_mask
 from .writers import write_atomically
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _MAX_LISTED_FILES = 5
+_PUBLIC_OPTIONAL_COLUMNS = ("review_id", *HISTORY_FIELDS)
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class PreparedData:
     rule: Split | None  # None unless a `Split` made the splits
     has_own_splits: bool  # whether the source has its own held-out splits
     report: PreparationReport
+    store_description: str = ""
 
     def __str__(self) -> str:
         report = self.report
@@ -70,6 +73,8 @@ class PreparedData:
             f"Left out: {_format_counts(report['left_out'])}.",
             f"Filler titles removed: {_format_counts(report['generated_titles'])}.",
         ]
+        if self.store_description:
+            sentences.append(self.store_description)
         if self.has_own_splits:
             sentences.append("The data keep their own splits.")
         sentences += [f"Not read: {name}." for name in report["ignored_files"][:_MAX_LISTED_FILES]]
@@ -82,6 +87,9 @@ def prepare_data(
     rule: Split | None = None,
     required: Iterable[str] = ("text",),
     keep_near_copies: bool = False,
+    *,
+    keep_copies: bool = False,
+    add_posted_reviews: bool = True,
 ) -> PreparedData:
     """Reads `data`, drops copies and rows without a text, and splits the remaining rows.
 
@@ -90,26 +98,40 @@ def prepare_data(
         rule: Applies unless `data` has its own splits. With neither, every row is in the training split.
         required: The fields that must have a column.
         keep_near_copies: Skips `drop_near_copies`, which is also skipped for data from `write_prepared`.
+        keep_copies: Keeps the copies too, for a `ReviewTable`, which distinguishes them by product and `review_id`.
+        add_posted_reviews: Whether to add the reviews of `options.store` that `data` lacks.
     """
-    reader = Reader(data, options, required)
+    options = options or ReadOptions()
+    store = StoreSnapshot(options.store) if options.store else None
+    reader = Reader(data, store.add_alias_columns(options) if store else options, required)
     table, split_indices = _read_parts(reader)
-    text_mask = get_text_mask(table)
-    if not text_mask.any():
+    if not get_text_mask(table).any():
         raise UserInputError(
             f"None of the {len(table):,} rows has a text in the column {reader.columns.get('text')!r}."
         )
     scale = reader.get_rating_scale()
-    ratings = table.select(["rating"]).filter(text_mask)
+    ratings = table.select(["rating"]).filter(get_text_mask(table))
     if scale is None and (scale := infer_scale_with_outliers(ratings, MAX_UNREADABLE_FRACTION)):
         # With the scale, the reader drops each outlier and names its line.
         reader.options = replace(reader.options, rating_scale=scale)
         table, split_indices = _read_parts(reader)
     scale = scale or infer_scale(ratings)
 
+    row_count, left_out = len(table), {}
+    if store:
+        changed_rows, posted_reviews = store.list_changes(table, reader.columns, scale)
+        table, kept_rows = replace_rows(table, changed_rows)
+        left_out["deleted"] = row_count - len(table)
+        posted_table = create_table(posted_reviews if add_posted_reviews else [])
+        table, row_count = pa.concat_tables([table, posted_table]), row_count + len(posted_table)
+        split_indices = np.pad(split_indices[kept_rows], (0, len(posted_table)))
+        scale = scale or infer_scale(table)
+
     # Of several copies the earliest is kept or, across the source's own splits, the held-out one.
-    preference = np.lexsort((get_timestamps(table), -split_indices))
-    kept_mask = get_first_row_mask(label_copies(table), preference[text_mask[preference]])
-    left_out = {"no_text": int((~text_mask).sum()), "copy": int((text_mask & ~kept_mask).sum())}
+    text_mask, preference = get_text_mask(table), np.lexsort((get_timestamps(table), -split_indices))
+    labels = np.arange(len(table)) if keep_copies else label_copies(table)
+    kept_mask = get_first_row_mask(labels, preference[text_mask[preference]])
+    left_out |= {"no_text": int((~text_mask).sum()), "copy": int((text_mask & ~kept_mask).sum())}
     if rule and rule.length_filter:
         length_mask = fits_length_filter(table)
         left_out["length_filter"] = int((kept_mask & ~length_mask).sum())
@@ -130,15 +152,15 @@ def prepare_data(
         "columns": reader.columns,
         "unused_columns": reader.get_unused_columns(),
         "warnings": reader.get_warnings(),
-        "rows": len(table),
+        "rows": row_count,
         "left_out": left_out,
         **_count_rows(splits),
         "split_by": "the data's own files" if has_own_splits else rule.split_by if rule else None,
         "generated_titles": {"stars": 0, "excerpt": 0} | reader.count_filler_titles(),
         "rating_scale": scale,
     }
-    prepared = PreparedData(splits, scale, rule, has_own_splits, report)
-    return prepared if keep_near_copies or stored_settings else drop_near_copies(prepared)
+    prepared = PreparedData(splits, scale, rule, has_own_splits, report, str(store or ""))
+    return prepared if keep_copies or keep_near_copies or stored_settings else drop_near_copies(prepared)
 
 
 def drop_near_copies(prepared: PreparedData) -> PreparedData:
@@ -171,6 +193,7 @@ def load_reviews(
     rating_scale: int | None = None,
     encoding: str | None = None,
     round_ratings: bool = False,
+    store: str | None = None,
     **split_settings: Any,
 ) -> "Dataset":
     """Reads, cleans and splits reviews. Rows without a text are dropped, and copies count once.
@@ -184,6 +207,7 @@ def load_reviews(
         rating_scale: The highest rating. By default 5 or 10, whichever the data fit.
         encoding: The encoding of text files without a byte order mark. By default UTF-8.
         round_ratings: Whether to round fractional ratings, which otherwise raise `UserInputError`.
+        store: The server's store, whose posted reviews, deletions and erasures are applied to `data`.
         split_settings: The split flags of `hhrrs prepare`, such as `split_by="time"`.
     """
     from datasets import Dataset  # slow to import, and the commands do not need it
@@ -196,6 +220,7 @@ def load_reviews(
         rating_scale=rating_scale,
         encoding=encoding,
         round_ratings=round_ratings,
+        store=store,
     )
     rule = Split(**split_settings)
     prepared = prepare_data(data, options, rule if split else replace(rule, validation_size=0, test_size=0))
@@ -203,7 +228,7 @@ def load_reviews(
         logger.warning("%s", prepared)
     table = prepared.splits[split] if split else pa.concat_tables(prepared.splits.values())
     # Without a fingerprint, `datasets` would serialise the entire table to compute one.
-    return Dataset(_select_public_columns(table), fingerprint=uuid4().hex)
+    return Dataset(_select_columns(table, _PUBLIC_OPTIONAL_COLUMNS), fingerprint=uuid4().hex)
 
 
 def write_prepared(prepared: PreparedData, directory: Path) -> None:
@@ -215,7 +240,8 @@ def write_prepared(prepared: PreparedData, directory: Path) -> None:
     )
     with write_atomically(*list_prepared_files(directory)) as paths:
         for path, table in zip(paths, prepared.splits.values(), strict=True):
-            table = _select_public_columns(table).replace_schema_metadata({PREPARED_METADATA_KEY: json.dumps(settings)})
+            table = _select_columns(table, (*_PUBLIC_OPTIONAL_COLUMNS, "customer_aliases"))
+            table = table.replace_schema_metadata({PREPARED_METADATA_KEY: json.dumps(settings)})
             pq.write_table(table, path, row_group_size=50_000)
 
 
@@ -253,5 +279,6 @@ def _format_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items() if count) or "none"
 
 
-def _select_public_columns(table: pa.Table) -> pa.Table:
-    return table.select([*FIELDS, *(name for name in HISTORY_FIELDS if get_validity_mask(table, name).any())])
+def _select_columns(table: pa.Table, optional_names: Iterable[str]) -> pa.Table:
+    """The columns of `FIELDS`, and those of `optional_names` that have a value."""
+    return table.select([*FIELDS, *(name for name in optional_names if get_validity_mask(table, name).any())])

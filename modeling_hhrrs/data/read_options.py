@@ -9,7 +9,7 @@ from .columns import format_columns, parse_columns
 
 @dataclass
 class ReadOptions:
-    """The properties of a file that cannot be inferred from it. Each field with a "help" is a command-line flag."""
+    """What the reader cannot infer from a file. Each field with a "help" is a command-line flag."""
 
     columns: str = field(
         default="", metadata={"help": "Columns that are not recognised, as text=Body,summary=Heading."}
@@ -27,6 +27,12 @@ class ReadOptions:
     round_ratings: bool = field(
         default=False, metadata={"help": "Round fractional ratings, such as 8.7, to the nearest integer."}
     )
+    store: str | None = field(
+        default=None,
+        metadata={"help": "The server's SQLite file of posted, deleted and erased reviews. Only a server changes it."},
+    )
+    alias_columns: tuple[str, ...] = ()  # further columns whose values become a review's `customer_aliases`
+    needs_summaries: bool = False  # refuses a file whose summaries may be in another column than the one that is read
     columns_are_hints: bool = False  # `columns` were passed for another file, so they apply only where they exist
     model_columns: str | None = None  # a model's `config.data_columns`; they too apply only where they exist
 

@@ -78,7 +78,7 @@ class Reader:
         return list(dict.fromkeys(name for cleaner in self._cleaners.values() for name in cleaner.get_unused_columns()))
 
     def count_filler_titles(self) -> Counter[str]:
-        """By the kinds of `classify_filler_title`."""
+        """By the kinds of `classify_filler_title`, and "generated" for those that `hhrrs summarize` wrote."""
         return sum((cleaner.filler_title_counts for cleaner in self._cleaners.values()), Counter())
 
     def get_rating_scale(self) -> int | None:
@@ -105,6 +105,7 @@ class Reader:
                 raise UserInputError(f"{location}: {error}") from None
             if review is not None:
                 yield row, review
+        cleaner.check_no_summary_is_unread()
 
     def _read_prepared_part(self, part: Part) -> Iterator[tuple[Row, Review]]:
         """Prepared data are not cleaned again, so that they give the same table in every release."""
@@ -114,7 +115,8 @@ class Reader:
                 clean_rating(row.get("rating"), self.options.rating_scale)
             except UserInputError as error:
                 raise UserInputError(f"{location}: {error}") from None
-            yield row, cast(Review, dict.fromkeys(FIELDS) | dict(row))
+            columns = {name: value for name, value in row.items() if name != "customer_aliases"}
+            yield columns, cast(Review, dict.fromkeys(FIELDS) | dict(row))
 
 
 def read_table(data: object, options: ReadOptions | None = None) -> pa.Table:

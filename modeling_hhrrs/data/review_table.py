@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
+from itertools import compress
 from threading import RLock
 from typing import cast
 
@@ -12,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..reviews import (
+    COLUMN_FIELDS,
     ENTITY_TYPES,
-    FIELDS,
     HISTORY_FIELD,
     EntityType,
     Entry,
@@ -24,44 +25,53 @@ from ..reviews import (
     compute_copy_digest,
     compute_digest,
     create_entry,
-    deduplicate_entries,
     get_timestamp,
     is_repost,
     normalize_words,
     select_recent_entries,
 )
+from .identity import (
+    Identity,
+    compute_customer_key,
+    create_identity,
+    inherit_fields,
+    narrow_matches,
+    select_deleted,
+    select_replaced,
+)
+from .identity_index import TableIndex
+from .near_copies import find_original_rows
 from .reading import read_table
 from .stored_review import StoredReview
-from .tables import create_entries, get_text_mask, get_timestamps
+from .tables import create_entries, get_review, get_text_mask
 
 
 class ReviewTable:
     """Reviews by customer and by product, each in order of time. Attach it as `processor.history`.
 
-    `reviews` is anything that `load_reviews` reads. A review is identified by its customer and its text, so copies
-    count once. The table lives in memory, and is never saved with a model. It is thread-safe.
+    `reviews` is anything that `load_reviews` reads. A review is identified by its `review_id` or else by its customer,
+    product and text, so copies count once. The table lives in memory, and is never saved with a model. It is
+    thread-safe.
 
-    `add`, `remove` and `replace` find a review by a hash lookup and a binary search. Only the first write for a
-    customer scans that customer's reviews, to index them.
+    The first call of `add`, `remove`, `replace` or `remove_customer` builds an index. Later calls find a review by a
+    hash lookup and a binary search.
     """
 
     def __init__(self, reviews: object = ()) -> None:
-        table = read_table(reviews)
+        self._table = table = read_table(reviews)
         self._lock = RLock()
         # The texts stay in Arrow, once; a timeline holds row indices.
-        self._columns: dict[str, pa.ChunkedArray] = {name: table[name] for name in FIELDS}
+        self._columns: dict[str, pa.ChunkedArray] = {name: table[name] for name in COLUMN_FIELDS}
         self._stored: dict[int, Review] = {}  # the added rows, and those of `_columns` that have been read
         self._next_row = len(table)
         self._timelines: dict[EntityType, dict[str, list[Entry]]] = {
             entity_type: defaultdict(list) for entity_type in ENTITY_TYPES
         }
-        # Timelines by copy digest, for each customer, or product with anonymous reviews, that has been written to.
-        self._copy_indexes: dict[tuple[EntityType, str | None], dict[int, list[Entry]]] = {}
+        self._row_mask = get_text_mask(table) & (find_original_rows(table) == np.arange(len(table)))
+        self._added_identities: dict[int, Identity] = {}
+        self._index: TableIndex | None = None
 
-        earliest_first = np.argsort(get_timestamps(table), kind="stable")
-        entries = deduplicate_entries(
-            create_entries(table), earliest_first[get_text_mask(table)[earliest_first]].tolist()
-        )
+        entries = list(compress(create_entries(table), self._row_mask.tolist()))
         for entity_type, timelines in self._timelines.items():
             for entry in entries:
                 if (entity_id := _get_id(entry, entity_type)) is not None:
@@ -76,8 +86,8 @@ class ReviewTable:
                 entity_type: defaultdict(list, {entity_id: list(timeline) for entity_id, timeline in by_id.items()})
                 for entity_type, by_id in self._timelines.items()
             }
-            snapshot = {"_timelines": timelines, "_stored": dict(self._stored), "_copy_indexes": {}, "_lock": None}
-            return vars(self) | snapshot
+            copies = {name: getattr(self, name).copy() for name in ("_stored", "_row_mask", "_added_identities")}
+            return vars(self) | copies | {"_timelines": timelines, "_index": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=RLock())
@@ -97,19 +107,12 @@ class ReviewTable:
             ]
         return [cast(Review, dict(review)) for review in reviews]
 
-    def find_review(self, review: Mapping[str, object]) -> Review | None:
-        """The stored review that `add` would replace and `remove` would delete, or None."""
-        clean = clean_review(review)
-        with self._lock:
-            entry = self._find_copy(clean)
-            return None if entry is None else cast(Review, dict(self._get_review(entry[3])))
-
     def attach_histories(self, review: Review, size: int, allow_later: bool = False) -> Review:
         """A clean review with each history that it lacks filled in from the table."""
         review = cast(Review, dict(review))
         # A row of an Arrow table carries its digest.
         copy_digest = cast(int | None, review.get("copy_digest")) or compute_copy_digest(review["text"])
-        query = (get_timestamp(review["time"]), 0, copy_digest, 0, review["customer_id"], review["product_id"])
+        query = create_entry(get_timestamp(review["time"]), 0, copy_digest, 0, *_get_ids(review))
         is_repost_row = partial(self._is_repost, review["text"])
         with self._lock:
             stored = self._stored
@@ -139,30 +142,54 @@ class ReviewTable:
             yield entries
 
     def add(self, review: Mapping[str, object]) -> None:
-        """Adds a review, replacing any copy of it. `time` defaults to the copy's, or else to the current time."""
+        """Adds a review, or replaces the one with its identity. `time` defaults to that one's, or else to now."""
         clean = clean_for_storage(review)
         with self._lock:
-            self._insert_review(clean, replaced=self._find_copy(clean))
+            self._replace_rows(self._find_replaced_rows(clean), clean)
 
     def remove(self, review: Mapping[str, object]) -> None:
-        """Removes the review with this customer and text; without a customer, the one with this product and text."""
-        clean = clean_review(review)
+        """Removes the review with this `review_id`, or with this text and these other fields."""
+        query = clean_query(review)
         with self._lock:
-            self._delete_entry(self._require_entry(clean))
+            self.delete_rows(self._require_rows(query))
 
     def replace(self, old: Mapping[str, object], new: Mapping[str, object]) -> None:
         """Replaces the review `old` with `new`. If either is invalid, the table is unchanged."""
-        clean_new, clean_old = clean_for_storage(new), clean_review(old)
+        clean_new, query = clean_for_storage(new), clean_query(old)
         with self._lock:
-            self._insert_review(clean_new, replaced=self._require_entry(clean_old))
+            self._replace_rows([*self._require_rows(query), *self._find_replaced_rows(clean_new)], clean_new)
 
     def remove_customer(self, customer_id: object) -> int:
         """Removes all of a customer's reviews, from the products' histories too, and returns their count."""
+        if (clean_customer_id := clean_id(customer_id, "customer")) is None:
+            return 0
         with self._lock:
-            newest_first = self._get_timeline("customer", clean_id(customer_id, "customer"))[::-1]
-            for entry in newest_first:
-                self._delete_entry(entry)
-        return len(newest_first)
+            rows = self._get_index().find_customer_reviews(compute_customer_key(clean_customer_id))
+            self.delete_rows(rows)
+        return len(rows)
+
+    def insert_row(self, review: Review) -> int:
+        """Adds a clean review without looking for its identity, and returns its row."""
+        with self._lock:
+            row = self._next_row
+            self._next_row += 1
+            self._added_identities[row] = identity = create_identity(review)
+            if self._index is not None:
+                self._index.add(row, [identity])
+            time = review["time"] or datetime.now(UTC).replace(tzinfo=None)
+            self._stored[row] = cast(Review, StoredReview(review | {"time": time}))
+            entry = self._create_entry(row)
+            for entity_type in ENTITY_TYPES:
+                if (entity_id := _get_id(entry, entity_type)) is not None:
+                    _insert_sorted(self._timelines[entity_type][entity_id], entry)
+        return row
+
+    def delete_rows(self, rows: Iterable[int]) -> None:
+        """Deletes those of `rows` that are present: rows of the initial reviews, and results of `insert_row`."""
+        with self._lock:
+            for row in rows:
+                if row in self._added_identities or self._row_mask[row : row + 1].any():
+                    self._delete_row(row)
 
     # The callers of the methods below hold the lock.
 
@@ -177,68 +204,55 @@ class ReviewTable:
     def _is_repost(self, text: str, row: int) -> bool:
         return is_repost(normalize_words(text), normalize_words(self._get_review(row)["text"]))
 
-    def _get_copy_index(self, customer_id: str | None, product_id: str | None) -> dict[int, list[Entry]]:
-        """The customer's entries by copy digest or, without a customer, the product's anonymous entries."""
-        key: tuple[EntityType, str | None]
-        key = ("product", product_id) if customer_id is None else ("customer", customer_id)
-        if key not in self._copy_indexes:
-            if not (timeline := self._get_timeline(*key)):  # not cached, so that an unknown id is not retained
-                return {}
-            index = self._copy_indexes[key] = {}
-            for entry in timeline:
-                if entry[4] == customer_id:
-                    index.setdefault(entry[2], []).append(entry)
-        return self._copy_indexes[key]
+    def _create_entry(self, row: int) -> Entry:
+        review = self._get_review(row)
+        text_digest, copy_digest = compute_digest(review["text"]), compute_copy_digest(review["text"])
+        return create_entry(get_timestamp(review["time"]), text_digest, copy_digest, row, *_get_ids(review))
 
-    def _find_copy(self, review: Review) -> Entry | None:
-        copy_index = self._get_copy_index(review["customer_id"], review["product_id"])
-        copies = copy_index.get(compute_copy_digest(review["text"]), [])
-        if review["customer_id"] is not None or review["time"] is None:
-            return copies[0] if copies else None
-        time = get_timestamp(review["time"])
-        index = bisect_left(copies, (time,))
-        return copies[index] if index < len(copies) and copies[index][0] == time else None
+    def _get_index(self) -> TableIndex:
+        if self._index is None:
+            self._index = TableIndex(self._table, self._row_mask)
+            for row, identity in self._added_identities.items():
+                self._index.add(row, [identity])
+        return self._index
 
-    def _require_entry(self, review: Review) -> Entry:
-        if (entry := self._find_copy(review)) is None:
-            raise KeyError("The table has no review with this customer_id and text.")
-        return entry
+    def _find_matches(self, query: Identity) -> dict[int, Identity]:
+        return dict(narrow_matches(query, self._get_index().find_matches(query)))
 
-    def _insert_review(self, review: Review, replaced: Entry | None) -> None:
-        if review["time"] is None:
-            now = datetime.now(UTC).replace(tzinfo=None)
-            review["time"] = self._get_review(replaced[3])["time"] if replaced else now
-        if replaced:
-            self._delete_entry(replaced)
-        if copy := self._find_copy(review):
-            self._delete_entry(copy)
-        row = self._next_row
-        self._next_row += 1
-        self._stored[row] = cast(Review, StoredReview(review))
-        text, customer_id, product_id = review["text"], review["customer_id"], review["product_id"]
-        copy_digest = compute_copy_digest(text)
-        entry = create_entry(
-            get_timestamp(review["time"]), compute_digest(text), copy_digest, row, customer_id, product_id
-        )
-        _insert_sorted(self._get_copy_index(customer_id, product_id).setdefault(copy_digest, []), entry)
-        for entity_type in ENTITY_TYPES:
-            if (entity_id := _get_id(entry, entity_type)) is not None:
-                _insert_sorted(self._timelines[entity_type][entity_id], entry)
+    def _find_replaced_rows(self, review: Review) -> list[int]:
+        query = create_identity(review)
+        return select_replaced(query, self._find_matches(query))
 
-    def _delete_entry(self, entry: Entry) -> None:
-        _, _, copy_digest, row, customer_id, product_id = entry
-        index = self._get_copy_index(customer_id, product_id)
-        del index[copy_digest][bisect_left(index[copy_digest], entry)]
-        if not index[copy_digest]:
-            del index[copy_digest]
+    def _require_rows(self, review: Review) -> list[int]:
+        query = create_identity(review)
+        if not (rows := select_deleted(query, self._find_matches(query))):
+            raise KeyError("The table has no such review.")
+        return rows
+
+    def _replace_rows(self, rows: list[int], review: Review) -> None:
+        if rows:
+            is_added = rows[0] in self._added_identities
+            review = inherit_fields(review, self._stored[rows[0]] if is_added else get_review(self._table, rows[0]))
+        self.delete_rows(rows)
+        self.insert_row(review)
+
+    def _delete_row(self, row: int) -> None:
+        entry = self._create_entry(row)
         for entity_type in ENTITY_TYPES:
             if (entity_id := _get_id(entry, entity_type)) is not None:
                 timeline = self._timelines[entity_type][entity_id]
                 del timeline[bisect_left(timeline, entry)]
                 if not timeline:
                     del self._timelines[entity_type][entity_id]
-                    self._copy_indexes.pop((entity_type, entity_id), None)
-        self._stored.pop(row, None)
+        del self._stored[row]
+        self._added_identities.pop(row, None)
+        self._row_mask[row : row + 1] = False
+        if self._index is not None:
+            self._index.remove(row)
+
+
+def _get_ids(review: Review) -> tuple[str | None, str | None, str | None]:
+    return review["customer_id"], review["product_id"], review.get("review_id")
 
 
 def _get_id(entry: Entry, entity_type: EntityType) -> str | None:
@@ -252,7 +266,23 @@ def _insert_sorted(timeline: list[Entry], entry: Entry) -> None:
 
 def clean_for_storage(review: Mapping[str, object], rating_scale: int | None = None) -> Review:
     """The standard fields of `review`, cleaned. Raises `UserInputError` unless it can be part of a history."""
-    clean = clean_review({name: review.get(name) for name in FIELDS}, rating_scale)
-    if not clean["text"] or not (clean["customer_id"] or clean["product_id"]):
+    clean = _clean_standard_fields(review, rating_scale)
+    if not _can_be_history(clean):
         raise UserInputError("to serve as history, a review needs a text, and a customer_id or a product_id")
     return clean
+
+
+def clean_query(review: Mapping[str, object], rating_scale: int | None = None) -> Review:
+    """The standard fields of `review`, cleaned. Raises `UserInputError` unless they can name a review."""
+    clean = _clean_standard_fields(review, rating_scale)
+    if "review_id" not in clean and not _can_be_history(clean):
+        raise UserInputError("a review is named by its review_id, or by its text and its customer_id or product_id")
+    return clean
+
+
+def _clean_standard_fields(review: Mapping[str, object], rating_scale: int | None) -> Review:
+    return clean_review({name: review.get(name) for name in COLUMN_FIELDS}, rating_scale)
+
+
+def _can_be_history(review: Review) -> bool:
+    return bool(review["text"] and (review["customer_id"] or review["product_id"]))

@@ -24,14 +24,21 @@ from ..reviews import (
 from .column_matching import (
     Sample,
     check_candidate_count,
+    find_alias_columns,
     holds_personal_names,
     match_columns,
     select_applicable_columns,
 )
 from .column_values import KeyPath, Row, get_rating, get_value, is_first_name
-from .column_warnings import find_column_warnings, find_disabled_column_warnings
+from .column_warnings import (
+    describes_product,
+    find_column_warnings,
+    find_disabled_column_warnings,
+    list_possible_summary_columns,
+)
 from .columns import format_columns_flag, is_candidate_column, normalize_name, parse_columns
 from .dates import AmbiguousDateError, DateParser, is_relative_date
+from .identity import compute_customer_keys
 from .read_options import ReadOptions
 from .sources import Part
 
@@ -94,6 +101,13 @@ class RowCleaner:
             and "customer_id" not in self._explicit_columns
             and holds_personal_names(sample, self._columns["customer_id"])
         )
+        customer_column = self._columns.get("customer_id")
+        alias_columns = {*find_alias_columns(sample, customer_column), *map(sample.find_column, options.alias_columns)}
+        self._alias_paths = [sample.paths[name] for name in alias_columns if name and name != customer_column]
+        self._needs_summaries = options.needs_summaries and "summary" not in parse_columns(options.columns)
+        self._possible_summary_columns: list[str] = []
+        if self._needs_summaries:
+            self._check_summary_column(sample)
         self._date_parser = DateParser(self._read_dates, options.date_order)
         self._row_index = 0
 
@@ -109,6 +123,24 @@ class RowCleaner:
     def get_unused_columns(self) -> list[str]:
         used_keys = {path[0] for path in self._paths.values()}
         return [str(key) for key in self._keys if key not in used_keys]
+
+    def check_no_summary_is_unread(self) -> None:
+        """Under `needs_summaries`, refuses a part with unused text and no summary column. Call it after the rows."""
+        if self._possible_summary_columns and "summary" not in self._columns:
+            names = ", ".join(map(repr, self._possible_summary_columns[:_MAX_LISTED_LOCATIONS]))
+            raise UserInputError(
+                f"found no summary column, so the customers' own titles would be replaced if one of {names} holds "
+                "them; name it with --columns summary=NAME, or pass --columns summary= if there is none"
+            )
+
+    def _check_summary_column(self, sample: Sample) -> None:
+        self._possible_summary_columns += list_possible_summary_columns(sample, self._columns)
+        name = self._columns.get("summary")
+        if name and "summary" not in self._explicit_columns and describes_product(sample, self._columns, "summary"):
+            raise UserInputError(
+                f"the column {name!r} has one value for each product, so it may hold their names and not titles; "
+                "name the column of titles with --columns summary=NAME, where NAME is empty if there is none"
+            )
 
     def clean_row(self, row: Row, location: str) -> Review | None:
         """The review in `row`, or None for a row of totals."""
@@ -127,8 +159,13 @@ class RowCleaner:
                 f"Replies, by the column {self._parent_key!r}, were read as rows without a text", location
             )
             values["text"] = None
+        aliases = [get_value(row, path) for path in self._alias_paths]
         if self._drops_first_names and is_first_name(values.get("customer_id")):
+            aliases.append(values["customer_id"])
             self._drop_first_name(values, location)
+        if "summary_generated" in row and _is_generated_summary(row, values.get("summary")):
+            self.filler_title_counts["generated"] += 1
+            values["summary"] = None
 
         rating = time = None
         try:
@@ -143,6 +180,8 @@ class RowCleaner:
             self._record_unreadable_value(values, "rating", error, location)
 
         review = create_review(values, rating, time)
+        if aliases and (customer_keys := _compute_alias_keys(aliases)):
+            review["customer_aliases"] = customer_keys
         for name in HISTORY_FIELDS:
             if name in values and (history := _decode_history(values[name])) is not None:
                 review[name] = clean_history(history, name, self.rating_scale)
@@ -167,6 +206,8 @@ class RowCleaner:
         """Matches the columns that first appear in `row`, to fields without a column or by a field's own name."""
         new_values = {key: value for key, value in row.items() if key not in self._keys}
         self._keys |= dict.fromkeys(new_values)
+        if self._needs_summaries and "summary" not in self._columns:
+            self._possible_summary_columns += list_possible_summary_columns(Sample([new_values]), {})
         if not (candidate_count := sum(is_candidate_column(key, {}) for key in new_values)):
             return
         self._late_candidate_count += candidate_count
@@ -226,6 +267,18 @@ def _is_total_row(row: Row, values: Row) -> bool:
         return False
     texts = [value for value in (values["text"], values.get("summary")) if isinstance(value, str) and value]
     return texts in ([], [label])
+
+
+def _is_generated_summary(row: Row, summary: object) -> bool:
+    """Whether `hhrrs summarize` marked `row`, and `summary` is not a title that stands beside the generated one."""
+    if not summary or str(row["summary_generated"]).strip().lower() not in ("true", "1", "1.0", "yes"):
+        return False
+    return "final_summary" not in row or clean_title(row["final_summary"]) == clean_title(summary)
+
+
+def _compute_alias_keys(values: Iterable[object]) -> list[int]:
+    customer_ids = (clean_id(value, "customer") for value in values if isinstance(value, str | int | float))
+    return compute_customer_keys(filter(None, customer_ids))
 
 
 def _decode_history(cell: object) -> object:

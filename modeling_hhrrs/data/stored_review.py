@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 
-from ..reviews import FIELDS
+from ..reviews import COLUMN_FIELDS, FIELDS
 
 
 class StoredReview(Mapping[str, object]):
@@ -29,10 +29,10 @@ class StoredReview(Mapping[str, object]):
         return self._source[name] if self._row is None else self._source[name][self._row].as_py()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(FIELDS)
+        return iter(FIELDS if self.get("review_id") is None else COLUMN_FIELDS)
 
     def __len__(self) -> int:
-        return len(FIELDS)
+        return len(list(iter(self)))
 
     def __or__(self, other: Mapping[str, object]) -> dict[str, object]:
         return {**self, **other}

@@ -20,16 +20,19 @@ from ..reviews import (
 
 _ARROW_TYPES = {"rating": pa.int64(), "time": pa.timestamp("us")}
 _REVIEW_FIELDS = [(name, _ARROW_TYPES.get(name, pa.string())) for name in FIELDS]
+IDENTITY_COLUMNS = ("review_id", "customer_aliases")
 # A table of clean reviews in memory. The digests avoid hashing each text again to split it and to find its copies.
 SCHEMA = pa.schema(
     [
         *_REVIEW_FIELDS,
         *((name, pa.list_(pa.struct(_REVIEW_FIELDS))) for name in HISTORY_FIELDS),
+        ("review_id", pa.string()),
+        ("customer_aliases", pa.list_(pa.int64())),
         ("text_digest", pa.int64()),
         ("copy_digest", pa.int64()),
     ]
 )
-_REVIEW_TYPE = pa.struct([SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIELDS)])
+_REVIEW_TYPE = pa.struct([SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIELDS, *IDENTITY_COLUMNS)])
 
 
 def create_table(reviews: Iterable[Review]) -> pa.Table:
@@ -51,10 +54,11 @@ def sample_evenly(table: pa.Table, size: int) -> pa.Table:
 
 
 def compute_table_fingerprint(table: pa.Table) -> str:
-    """A digest that depends on every field of every review, and on their order."""
+    """A digest that depends on all that a model reads of every review, and on their order."""
     hasher = hashlib.sha256()
     for start in range(0, len(table), 50_000):
-        batch = table.slice(start, 50_000).drop_columns(["text", "copy_digest"])  # `text_digest` covers both
+        # `text_digest` covers the text and its copy digest.
+        batch = table.slice(start, 50_000).drop_columns(["text", "copy_digest", *IDENTITY_COLUMNS])
         hasher.update(repr(list(batch.to_pydict().values())).encode())
     return hasher.hexdigest()
 
@@ -67,9 +71,9 @@ def get_timestamps(table: pa.Table) -> np.ndarray:
 
 def create_entries(table: pa.Table) -> list[Entry]:
     text_digests, copy_digests = (table[name].to_numpy().tolist() for name in ("text_digest", "copy_digest"))
-    customer_ids, product_ids = list_ids(table, "customer"), list_ids(table, "product")
+    ids = (list_ids(table, entity_type) for entity_type in ("customer", "product", "review"))
     timestamps, rows = get_timestamps(table).tolist(), range(len(table))
-    return list(map(create_entry, timestamps, text_digests, copy_digests, rows, customer_ids, product_ids))
+    return list(map(create_entry, timestamps, text_digests, copy_digests, rows, *ids))
 
 
 def get_text_mask(table: pa.Table) -> np.ndarray:
@@ -83,7 +87,7 @@ def get_validity_mask(table: pa.Table, name: str) -> np.ndarray:
 
 
 def list_ids(table: pa.Table, entity_type: str) -> list[str | None]:
-    """The "customer" or "product" id of each review, with one string object for each distinct id."""
+    """The "customer", "product" or "review" id of each review, with one string object for each distinct id."""
     encoded = table[f"{entity_type}_id"].combine_chunks().dictionary_encode(null_encoding="encode")
     ids = np.array(encoded.dictionary.to_pylist(), dtype=object)
     return list(ids[encoded.indices.to_numpy()])

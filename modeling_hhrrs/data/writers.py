@@ -6,9 +6,9 @@ import math
 import os
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..reviews import UserInputError, batched
+from ..runtime.logging import log_message
 from ..runtime.signals import exit_on_termination
 from .column_values import Row
 from .csv_escaping import escape_formula
@@ -48,30 +49,32 @@ def write_json_lines(rows: Iterable[Row], stream: IO[bytes]) -> None:
         stream.flush()
 
 
-def write_rows(rows: Iterable[Row], path: Path) -> None:
-    """Streams `rows` to a file in the format of its suffix."""
-    table_writer = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
+def write_rows(rows: Iterable[Row], path: Path, escape_formulas: bool = True) -> None:
+    """Streams `rows` to a file in the format of its suffix. `escape_formulas` applies to CSV."""
+    suffix = path.suffix.lower()
     with write_atomically(path) as (temporary_path,):
-        if table_writer:
-            with _spool_rows(rows, temporary_path.parent) as (types, spooled_rows):
-                table_writer(spooled_rows, types, temporary_path)
-        else:
+        if suffix not in (".csv", ".parquet"):
             with temporary_path.open("wb") as stream:
                 write_json_lines(rows, stream)
+            return
+        with _spool_rows(rows, temporary_path.parent) as (types, spooled_rows):
+            if suffix == ".csv":
+                _write_csv(spooled_rows, types, temporary_path, escape_formulas)
+            else:
+                _write_parquet(spooled_rows, types, temporary_path)
 
 
 @contextmanager
-def _spool_rows(rows: Iterable[Row], directory: Path) -> Iterator[tuple[dict[str, set[type]], Iterator[Row]]]:
+def _spool_rows(rows: Iterable[Row], directory: Path) -> Iterator[tuple[dict[str, set[pa.DataType]], Iterator[Row]]]:
     """Each column's types, then the rows again: a table needs all its columns before its first row."""
-    types: dict[str, set[type]] = {}
+    types: dict[str, set[pa.DataType]] = {}
     row_count = max_row_width = 0
     with tempfile.TemporaryFile(dir=directory) as spool:
         for row in rows:
             row_count += 1
             pickle.dump(row, spool)
             for name, value in row.items():
-                exceeds_int64 = isinstance(value, int) and abs(value) >= 2**63
-                types.setdefault(name, set()).update(() if value is None else [str if exceeds_int64 else type(value)])
+                types.setdefault(name, set()).update(() if value is None else [_get_arrow_type(value)])
             max_row_width = max(max_row_width, len(row))
             if len(types) - max_row_width > MAX_ADDED_COLUMNS:
                 raise UserInputError(
@@ -82,19 +85,29 @@ def _spool_rows(rows: Iterable[Row], directory: Path) -> Iterator[tuple[dict[str
         yield types, (pickle.load(spool) for _ in range(row_count))
 
 
-def _write_csv(rows: Iterable[Row], types: dict[str, set[type]], path: Path) -> None:
-    def format_csv_cell(value: object) -> str:
+def _write_csv(rows: Iterable[Row], names: Collection[str], path: Path, escape_formulas: bool) -> None:
+    escaped_names: dict[str, None] = {}
+
+    def format_csv_cell(name: str, value: object) -> str:
         text = _format_cell(value) or ""
-        return escape_formula(text) if isinstance(value, str) else text
+        if not (escape_formulas and isinstance(value, str)) or (escaped := escape_formula(text)) == text:
+            return text
+        escaped_names[name] = None
+        return escaped
 
     with path.open("w", encoding="utf-8-sig", newline="") as stream:  # Excel needs the BOM to read UTF-8
         writer = csv.writer(stream)
-        writer.writerow(map(format_csv_cell, types))
-        writer.writerows([format_csv_cell(row.get(name)) for name in types] for row in rows)
+        writer.writerow(format_csv_cell(name, name) for name in names)
+        writer.writerows([format_csv_cell(name, row.get(name)) for name in names] for row in rows)
+    if "final_summary" in escaped_names:
+        log_message(
+            f"Some cells of final_summary in {path.name} have a leading ', so that no spreadsheet runs them. To "
+            "publish the exact text, write a .jsonl or .parquet file, or pass --escape_formulas false."
+        )
 
 
-def _write_parquet(rows: Iterable[Row], types: dict[str, set[type]], path: Path) -> None:
-    schema = pa.schema((name, _infer_arrow_type(name, value_types)) for name, value_types in types.items())
+def _write_parquet(rows: Iterable[Row], types: dict[str, set[pa.DataType]], path: Path) -> None:
+    schema = pa.schema((name, _merge_arrow_types(name, value_types)) for name, value_types in types.items())
     with pq.ParquetWriter(path, schema) as writer:
         for batch in batched(rows, 10_000):
             columns = [
@@ -107,17 +120,31 @@ def _write_parquet(rows: Iterable[Row], types: dict[str, set[type]], path: Path)
             writer.write_table(pa.table(columns, schema=schema))
 
 
-def _infer_arrow_type(name: str, value_types: set[type]) -> pa.DataType:
-    """A column of mixed or nested values becomes text."""
+def _get_arrow_type(value: object) -> pa.DataType:
+    """A type that holds `value` exactly. Here int32 stands for any integer that a float64 holds too."""
+    if isinstance(value, bool):
+        return pa.bool_()
+    if isinstance(value, int) and abs(value) < 2**63:
+        return pa.int32() if abs(value) <= 2**53 else pa.int64()
+    if isinstance(value, float):
+        return pa.float64()
+    if isinstance(value, datetime):
+        unit = "ns" if getattr(value, "nanosecond", 0) else "us"
+        return pa.timestamp(unit, value.tzinfo)
+    return pa.date32() if isinstance(value, date) else pa.string()
+
+
+def _merge_arrow_types(name: str, value_types: set[pa.DataType]) -> pa.DataType:
+    """A type that holds every value exactly. A column of nested values, or of several time zones, becomes text."""
     if name == "rating_scores":
         return pa.list_(pa.float64())
-    if value_types and all(issubclass(value_type, date) for value_type in value_types) and len(value_types) == 1:
-        return pa.date32() if value_types == {date} else pa.timestamp("us")
-    if value_types == {bool}:
-        return pa.bool_()
-    if value_types == {int}:
+    if value_types and value_types <= {pa.int32(), pa.int64()}:
         return pa.int64()
-    return pa.float64() if float in value_types and value_types <= {int, float} else pa.string()
+    if value_types == {pa.int32(), pa.float64()}:
+        return pa.float64()
+    if all(map(pa.types.is_timestamp, value_types)) and len({value_type.tz for value_type in value_types}) == 1:
+        return min(value_types, key=lambda value_type: value_type.unit != "ns")
+    return next(iter(value_types)) if len(value_types) == 1 else pa.string()
 
 
 def _format_cell(value: object) -> str | None:

@@ -1,6 +1,6 @@
 """Loads a model and its history, and predicts over all processes. Every command that predicts uses this."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from ..data.read_options import ReadOptions
 from ..data.review_table import ReviewTable
 from ..data.scales import resolve_rating_scale
 from ..data.tables import create_table
-from ..kernels import has_fast_bf16, is_on_gpu
+from ..device_kernels import has_fast_bf16, is_on_gpu
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..pipeline_hhrrs import SORT_WINDOW_BATCHES, HHRRSPipeline
 from ..reviews import Prediction, Review, UserInputError, batched
@@ -22,7 +22,7 @@ from ..runtime.loading import load_trained_model
 from ..runtime.memory import retain_freed_memory
 
 _GENERATION_HELP = {"help": "As in transformers' generate. By default the model's own."}
-_PIPELINE_OPTIONS = ("batch_size", "num_beams", "max_length", "length_penalty", "use_rating")
+_PIPELINE_OPTIONS = ("batch_size", "num_beams", "max_length", "length_penalty", "consensus", "use_rating")
 
 
 @dataclass
@@ -96,25 +96,39 @@ class Predictor:
             fastest_dtype = "bfloat16" if has_fast_bf16() else "float32"
             dtype = fastest_dtype if options.dtype == "auto" else options.dtype
             model = load_trained_model(options.model, dtype=dtype).to(self.state.device)
-        if options.consensus is not None:
-            model.config.consensus = options.consensus
         if options.cuda_graphs and not is_on_gpu(model):
             raise UserInputError(f"--cuda_graphs needs a model on a CUDA GPU, but its device is {model.device}.")
         if options.cuda_graphs is not None:
             model.use_cuda_graphs = options.cuda_graphs
         return model
 
-    def read_history(self) -> pa.Table:
-        """All the reviews of `options.history`, which must be set."""
+    def read_history(self, **changed_options: Any) -> tuple[pa.Table, dict[str, str]]:
+        """All the reviews of `options.history`, which must be set, and its column for each field.
+
+        Args:
+            changed_options: Fields of `ReadOptions` that differ from this predictor's.
+        """
         history_columns = self.options.history_columns
         read_options = replace(
             self.strict_read_options,
             columns=history_columns or self.read_options.columns,
             columns_are_hints=not history_columns,
+            **changed_options,
         )
-        prepared = prepare_once(lambda: prepare_data(self.options.history, read_options))
+        prepared = prepare_once(lambda: prepare_data(self.options.history, read_options, keep_copies=True))
         log_on_main_process(f"History: {prepared}")
-        return pa.concat_tables(prepared.splits.values())
+        self.report_missing_ids(prepared.report["columns"], str(self.options.history))
+        return pa.concat_tables(prepared.splits.values()), prepared.report["columns"]
+
+    def report_missing_ids(self, columns: Collection[str], source: str) -> None:
+        """Logs each id that the model has embeddings for, and that is not among the fields `columns` of `source`."""
+        for entity_type, table in dict(self.model.get_id_tables()).items():
+            if len(table.digests) and f"{entity_type}_id" not in columns:
+                log_on_main_process(
+                    f"The model knows {len(table.digests):,} {entity_type}s, but no column of {source} is read as "
+                    f"{entity_type}_id, so every {entity_type} is unknown and has no history. If a column holds it, "
+                    f"pass --columns {entity_type}_id=NAME."
+                )
 
     def create_pipeline(self, history: ReviewTable, **pipeline_options: object) -> HHRRSPipeline:
         """A pipeline with this predictor's options. `pipeline_options` add to them, or override them."""

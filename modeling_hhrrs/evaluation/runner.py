@@ -22,7 +22,7 @@ from ..runtime.logging import log_message
 from .inference import InferenceOptions, Predictor
 from .prediction_files import format_rating_warning, get_prediction_columns, match_predictions
 from .report import Report, create_report
-from .selection import Selection, infer_trained_digests, select_reviews
+from .selection import Selection, add_unrecorded_digests, infer_trained_digests, select_reviews
 
 
 @dataclass
@@ -52,16 +52,24 @@ def _evaluate_model(job: EvaluationJob) -> Report | None:
     predictor = Predictor(job.inference, job.read_options)
     model = predictor.model
     rule = Split(**model.config.data_split) if model.config.data_split and job.split != "all" else None
-    prepared = prepare_once(lambda: prepare_data(job.data, predictor.read_options, rule, keep_near_copies=True))
+    prepared = prepare_once(
+        lambda: prepare_data(
+            job.data, predictor.read_options, rule, keep_near_copies=True, add_posted_reviews=not job.inference.history
+        )
+    )
     check_scale(prepared.rating_scale, model.config.rating_scale)
     log_on_main_process(prepared)
+    predictor.report_missing_ids(prepared.report["columns"], job.data)
+    explicit_history = predictor.read_history()[0] if job.inference.history else None
     trained_digests = read_trained_digests(model.private_files)
     if trained_digests is None and rule and prepared.rule and prepared.rule != rule:
         trained_digests = infer_trained_digests(prepared, rule)
+    if model.config.has_unrecorded_training and job.split != "train":
+        trained_digests = add_unrecorded_digests(trained_digests, prepared, explicit_history)
     selection = select_reviews(prepared, job.split, trained_digests)
     if selection.split == "all" and job.split != "all":
         log_on_main_process("The model has no split rule, so the data are scored as with --split all.")
-    history = ReviewTable(predictor.read_history() if job.inference.history else selection.history)
+    history = ReviewTable(selection.history if explicit_history is None else explicit_history)
     predictions = predict_reviews(predictor, selection.reviews, history)
     if not predictor.state.is_main_process:
         return None
@@ -115,7 +123,7 @@ def predict_reviews(predictor: Predictor, reviews: pa.Table, history: ReviewTabl
     """Predictions to be scored, with `balanced_rating`. `use_rating` is off unless the predictor's options set it."""
     model, use_rating = predictor.model, bool(predictor.options.use_rating)
     predictions = list(predictor.predict(reviews.to_pylist(), history, len(reviews), use_rating=use_rating))
-    if model.config.rating_task:
+    if model.config.rating_task and model.config.rating_prior is not None:
         logits = torch.tensor([prediction["rating_scores"] for prediction in predictions]).log()
         for prediction, rating in zip(predictions, model.predict_ratings(logits, True).tolist(), strict=True):
             prediction["balanced_rating"] = rating

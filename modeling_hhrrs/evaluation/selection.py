@@ -62,6 +62,22 @@ def infer_trained_digests(prepared: PreparedData, rule: Split) -> np.ndarray:
     return compute_review_digests(all_reviews.filter(split_indices == 0))[:, 0]
 
 
+def add_unrecorded_digests(
+    trained_digests: np.ndarray | None, prepared: PreparedData, history: pa.Table | None
+) -> np.ndarray:
+    """For a model that another trainer has trained: adds `history`, and the training split of data that come split."""
+    tables = [] if history is None else [history]
+    if prepared.has_own_splits and len(prepared.splits["train"]):
+        tables.append(prepared.splits["train"])
+    if not tables:
+        raise UserInputError(
+            "This model was trained without HHRRSTrainer, so it has no record of its training reviews, which must not "
+            "be scored. Pass them as --history, or pass data that have their own train split."
+        )
+    digests = compute_review_digests(pa.concat_tables(tables)).ravel()
+    return digests if trained_digests is None else np.concatenate([trained_digests, digests])
+
+
 def _find_trained_digests(reviews: pa.Table, trained_digests: np.ndarray) -> np.ndarray:
     """The digests of those `reviews` that were trained on, and of their re-posts, whose texts have other digests."""
     labels = label_near_copies(reviews)

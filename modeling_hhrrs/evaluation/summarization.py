@@ -1,26 +1,32 @@
 """Writes each row of a file with its prediction."""
 
+import hashlib
 import pickle
 import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import chain, tee
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import pyarrow as pa
+from accelerate.utils import gather_object
 
 from ..data.overwriting import check_predictions_path
 from ..data.read_options import ReadOptions
 from ..data.reading import Reader
 from ..data.review_table import ReviewTable
-from ..data.tables import create_table
+from ..data.tables import compute_table_fingerprint, create_table
 from ..data.writers import check_output_format, write_json_lines, write_rows
 from ..reviews import Prediction, Review, UserInputError, batched
 from ..runtime.distributed import log_on_main_process
+from ..runtime.loading import get_checkpoint_signature
+from ..store.snapshot import StoreSnapshot, replace_rows
 from .inference import InferenceOptions, Predictor
+from .journal import open_journal
 from .prediction_files import get_prediction_columns
 
 _RENAMED_COLUMN_PREFIX = "input_"
@@ -49,8 +55,18 @@ class SummarizationJob:
     )
     min_confidence: float | None = field(
         default=None,
-        metadata={"help": "From 0 to 1. Adds final_summary, which stays empty for a less confident summary."},
+        metadata={"help": "From 0 to 1. Adds final_summary, which takes no generated summary that is less confident."},
     )
+    escape_formulas: bool = field(
+        default=True,
+        metadata={
+            "help": "In a .csv output, put ' before a cell that a spreadsheet would run. Disable it for an import."
+        },
+    )
+
+    @property
+    def writes_final_summary(self) -> bool:
+        return self.only_missing or self.min_confidence is not None
 
     def __post_init__(self) -> None:
         if self.min_confidence is not None and not 0 <= self.min_confidence <= 1:
@@ -60,7 +76,70 @@ class SummarizationJob:
 class _InputRow(NamedTuple):
     columns: Mapping[str, object]  # as in the source
     review: Review
-    kept_summary: str | None  # under `only_missing`, the customer's own summary as in the source
+    own_summary: str | None  # where `final_summary` is written, the customer's own summary as in the source
+
+
+class _Input:
+    """The rows of a job's data, with its store applied, and the history.
+
+    The data are read once, into `spool`: so a bad row is reported before any prediction, and memory stays bounded.
+
+    Attributes:
+        fingerprint: A digest of the reviews as they were read.
+    """
+
+    def __init__(self, job: SummarizationJob, predictor: Predictor, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._batch_count = self.row_count = 0
+        self._changed_rows: dict[int, Review | None] = {}
+        options = replace(predictor.strict_read_options, needs_summaries=job.writes_final_summary)
+        store = StoreSnapshot(options.store) if options.store else None
+        reader = Reader(job.data, store.add_alias_columns(options) if store else options)
+        table = self._write_spool(reader, keep_table=store is not None or not job.inference.history)
+        for name in reader.source.ignored_files:
+            log_on_main_process(f"Not read: {name}.")
+        for warning in reader.get_warnings():
+            log_on_main_process(warning)
+        predictor.report_missing_ids(reader.columns, job.data)
+
+        if store is not None:
+            self._changed_rows, posted_reviews = store.list_changes(table, reader.columns, options.rating_scale)
+            table, kept_rows = replace_rows(table, self._changed_rows)
+            log_on_main_process(f"{store} Rows left out as deleted or erased: {self.row_count - len(kept_rows):,}.")
+            self.row_count = len(kept_rows)
+            self.fingerprint += compute_table_fingerprint(table)
+            table = pa.concat_tables([table, create_table(posted_reviews)])
+        self.history = predictor.read_history()[0] if job.inference.history else table
+
+    def _write_spool(self, reader: Reader, keep_table: bool) -> pa.Table:
+        """Sets `row_count` and `fingerprint`, and returns the reviews if `keep_table` is set."""
+
+        def create_input_row(columns: Mapping[str, object], review: Review) -> _InputRow:
+            is_kept = reader.options.needs_summaries and review["summary"] is not None
+            return _InputRow(columns, review, str(reader.get_source_value(columns, "summary")) if is_kept else None)
+
+        tables, hasher = [create_table([])], hashlib.sha256()
+        for batch in batched((create_input_row(*pair) for pair in reader), _SPOOL_BATCH_SIZE):
+            pickle.dump(batch, self._spool)
+            self._batch_count += 1
+            self.row_count += len(batch)
+            reviews = [row.review for row in batch]
+            hasher.update(repr(reviews).encode())
+            if keep_table:
+                tables.append(create_table(reviews))
+        self.fingerprint = hasher.hexdigest()
+        return pa.concat_tables(tables)
+
+    def __iter__(self) -> Iterator[_InputRow]:
+        """Reads the spool from its start, so only one iterator may be in use at a time."""
+        self._spool.seek(0)
+        rows: Iterator[_InputRow] = chain.from_iterable(pickle.load(self._spool) for _ in range(self._batch_count))
+        for index, row in enumerate(rows):
+            if index not in self._changed_rows:
+                yield row
+            elif (review := self._changed_rows[index]) is not None:
+                is_same_summary = review["summary"] == row.review["summary"]
+                yield _InputRow(row.columns, review, row.own_summary if is_same_summary else review["summary"])
 
 
 def run_summarization(job: SummarizationJob) -> None:
@@ -69,63 +148,80 @@ def run_summarization(job: SummarizationJob) -> None:
         check_output_format(job.output)
         check_predictions_path(job.output, [job.data, job.inference.history], job.inference.model)
     predictor = Predictor(job.inference, job.read_options)
-    if job.min_confidence is not None and getattr(predictor.model.config, "confidence_weights", None) is None:
+    _check_model(job, predictor)
+    predictor.create_pipeline(ReviewTable(), num_return_sequences=job.num_return_sequences)  # checks the options
+    with tempfile.TemporaryFile() as spool:
+        data = _Input(job, predictor, spool)
+        if job.output:
+            _write_file(job, job.output, predictor, data)
+            return
+        rows_to_predict, rows_to_write = tee(data)
+        predictions = _predict_rows(job, predictor, data, rows_to_predict, data.row_count)
+        output_rows = _create_output_rows(job, zip(rows_to_write, predictions, strict=True))
+        if predictor.state.is_main_process:
+            write_json_lines(output_rows, sys.stdout.buffer)
+        else:
+            deque(output_rows, maxlen=0)
+
+
+def _check_model(job: SummarizationJob, predictor: Predictor) -> None:
+    """Refuses a model that cannot give the columns of `job`."""
+    name, config = job.inference.model, predictor.model.config
+    if job.writes_final_summary and config.is_rating_only:
         raise UserInputError(
-            f"--min_confidence needs a model with a fitted confidence, but {job.inference.model} has none. "
+            f"--only_missing and --min_confidence need a model that writes summaries, but no training review of {name} "
+            "had one. It predicts only ratings."
+        )
+    if job.min_confidence is not None and config.confidence_weights is None:
+        raise UserInputError(
+            f"--min_confidence needs a model with a fitted confidence, but {name} has none. "
             "Training fits one on the validation split."
         )
-    with tempfile.TemporaryFile() as spool:
-        input_rows, row_count, history = _read_input(job, predictor, spool)
-        rows_to_predict, rows_to_write = tee(input_rows)
-        predictions = predictor.predict(
-            map(_get_review_to_predict, rows_to_predict),
-            ReviewTable(history),
-            row_count,
-            balance_ratings=job.balance_ratings,
-            num_return_sequences=job.num_return_sequences,
-        )
-        output_rows = _create_output_rows(job, zip(rows_to_write, predictions, strict=True))
-        if not predictor.state.is_main_process:
-            deque(output_rows, maxlen=0)
-        elif job.output:
-            write_rows(output_rows, job.output)
-        else:
-            write_json_lines(output_rows, sys.stdout.buffer)
 
 
-def _read_input(
-    job: SummarizationJob, predictor: Predictor, spool: IO[bytes]
-) -> tuple[Iterator[_InputRow], int, pa.Table]:
-    """The rows, their count and the history.
-
-    The data are read once, into `spool`: so a bad row is reported before any prediction, and memory stays bounded.
-    """
-    reader = Reader(job.data, predictor.strict_read_options)
-
-    def create_input_row(columns: Mapping[str, object], review: Review) -> _InputRow:
-        is_kept = job.only_missing and review["summary"] is not None
-        return _InputRow(columns, review, str(reader.get_source_value(columns, "summary")) if is_kept else None)
-
-    batch_sizes, tables = [], [create_table([])]
-    for batch in batched((create_input_row(*pair) for pair in reader), _SPOOL_BATCH_SIZE):
-        pickle.dump(batch, spool)
-        batch_sizes.append(len(batch))
-        if not job.inference.history:
-            tables.append(create_table(row.review for row in batch))
-    for name in reader.source.ignored_files:
-        log_on_main_process(f"Not read: {name}.")
-    for warning in reader.get_warnings():
-        log_on_main_process(warning)
-
-    spool.seek(0)
-    rows = chain.from_iterable(pickle.load(spool) for _ in batch_sizes)
-    history = predictor.read_history() if job.inference.history else pa.concat_tables(tables)
-    return rows, sum(batch_sizes), history
+def _write_file(job: SummarizationJob, output: Path, predictor: Predictor, data: _Input) -> None:
+    """Predicts the rows that the journal of an interrupted run lacks, and then writes `output`."""
+    job_identity = (
+        get_checkpoint_signature(job.inference.model),
+        replace(job.inference, model="", history=None, batch_size=None),
+        (job.balance_ratings, job.num_return_sequences, job.only_missing),
+        (data.fingerprint, compute_table_fingerprint(data.history)),
+    )
+    with open_journal(output, job_identity) if predictor.state.is_main_process else nullcontext() as journal:
+        finished_count = gather_object([journal.prediction_count if journal else 0])[0]
+        if finished_count:
+            log_on_main_process(f"Resuming after {finished_count:,} of {data.row_count:,} rows.")
+        remaining_rows = islice(data, finished_count, None)
+        predictions = _predict_rows(job, predictor, data, remaining_rows, data.row_count - finished_count)
+        if journal is None:
+            deque(predictions, maxlen=0)
+            return
+        journal.append_predictions(predictions)
+        output_rows = _create_output_rows(job, zip(data, journal.read_predictions(), strict=True))
+        write_rows(output_rows, output, job.escape_formulas)
 
 
-def _get_review_to_predict(row: _InputRow) -> Review:
-    """The pipeline runs no model for an empty text, and returns nulls."""
-    return row.review if row.kept_summary is None else {**row.review, "text": ""}
+def _predict_rows(
+    job: SummarizationJob, predictor: Predictor, data: _Input, rows: Iterable[_InputRow], row_count: int
+) -> Iterator[Prediction]:
+    def get_review_to_predict(row: _InputRow) -> Review:
+        """The pipeline runs no model for an empty text, and returns nulls."""
+        return {**row.review, "text": ""} if job.only_missing and row.own_summary is not None else row.review
+
+    predictions = predictor.predict(
+        map(get_review_to_predict, rows),
+        ReviewTable(data.history),
+        row_count,
+        balance_ratings=job.balance_ratings,
+        num_return_sequences=job.num_return_sequences,
+    )
+    for prediction in predictions:
+        if job.min_confidence is not None and prediction["summary"] and prediction.get("confidence") is None:
+            raise UserInputError(
+                "--min_confidence needs each summary's confidence, but the model gives none with these generation "
+                "options."
+            )
+        yield prediction
 
 
 def _create_output_rows(
@@ -152,19 +248,9 @@ def _get_added_columns(job: SummarizationJob, row: _InputRow, prediction: Predic
     columns = get_prediction_columns(prediction)
     if (job.num_return_sequences or 1) > 1:
         columns.setdefault("alternatives", [])
-    if job.only_missing or job.min_confidence is not None:
-        generated_summary = _get_publishable_summary(prediction, job.min_confidence)
-        columns["final_summary"] = row.kept_summary or generated_summary
-        columns["summary_generated"] = generated_summary is not None
+    if job.writes_final_summary:
+        is_confident = (prediction.get("confidence") or 0) >= (job.min_confidence or 0)
+        is_generated = row.own_summary is None and bool(prediction["summary"]) and is_confident
+        columns["final_summary"] = prediction["summary"] if is_generated else row.own_summary
+        columns["summary_generated"] = is_generated
     return columns
-
-
-def _get_publishable_summary(prediction: Prediction, min_confidence: float | None) -> str | None:
-    summary, confidence = prediction["summary"] or None, prediction.get("confidence")
-    if summary is None or min_confidence is None:
-        return summary
-    if confidence is None:
-        raise UserInputError(
-            "--min_confidence needs each summary's confidence, but the model gives none with these generation options."
-        )
-    return summary if confidence >= min_confidence else None

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME, PROCESSOR_NAME
 from transformers.utils import logging as transformers_logging
 
 from ..configuration_hhrrs import HHRRSConfig
+from ..hub import list_checkpoint_files
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
@@ -50,6 +52,13 @@ def load_weights(model_class: type[Model], name: str, **kwargs: object) -> Model
     except SafetensorError as error:
         raise UserInputError(f"The weights of {name} are truncated or damaged ({error}).") from None
     return model
+
+
+def get_checkpoint_signature(name: str) -> list[tuple[str, int, int]]:
+    """The name, size and modification time of each file of a loaded checkpoint, which change whenever it is saved."""
+    directory = Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, CONFIG_NAME)).parent
+    statuses = {filename: (directory / filename).stat() for filename in sorted(list_checkpoint_files(directory))}
+    return [(filename, status.st_size, status.st_mtime_ns) for filename, status in statuses.items()]
 
 
 def get_processor(model: HHRRSForConditionalGeneration) -> HHRRSProcessor:

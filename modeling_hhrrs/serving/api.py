@@ -13,16 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse, PlainTextResponse
 
-from ..data.review_table import clean_for_storage
+from ..data.identity import AmbiguousReviewError
+from ..data.review_table import clean_for_storage, clean_query
 from ..pipeline_hhrrs import HHRRSPipeline
-from ..reviews import Review, UserInputError, clean_id
+from ..reviews import UserInputError, clean_id
 from ..runtime.logging import log_message
+from ..store.file import StoreError
 from .batcher import Batcher, QueueFullError, map_reviews
 from .metrics import MetricsMiddleware, ServerMetrics
 from .middleware import AccessControlMiddleware, RedactedErrorMiddleware, RequestLimitMiddleware, create_error_response
 from .page import create_page_router
 from .schemas import (
     DeletedResponse,
+    DeletedReviews,
     ErrorResponse,
     HealthResponse,
     HistoryReviews,
@@ -33,7 +36,7 @@ from .schemas import (
     SummarizeOptions,
     format_validation_error,
 )
-from .store import ReviewStore, StoreError
+from .store import ReviewStore
 
 MAX_REVIEWS_PER_REQUEST = 256
 _MAX_REPORTED_ERRORS = 5
@@ -116,22 +119,19 @@ def _create_history_router(store: ReviewStore | None, rating_scale: int) -> APIR
             raise HTTPException(409, "The history is read-only, since a restart would lose changes. Pass --store FILE.")
         return store
 
-    def clean_reviews(body: HistoryReviews) -> list[Review]:
-        return map_reviews(lambda review: clean_for_storage(review, rating_scale), _list_reviews(body))
-
     router = APIRouter(dependencies=[Depends(require_store), Depends(_reject_query_parameters)])
 
     @router.post("/reviews")
     def add_reviews(body: Annotated[HistoryReviews, Body()]) -> StoredResponse:
-        """Adds reviews to the history. Each replaces any review with the same `customer_id` and `text`."""
-        reviews = clean_reviews(body)
-        require_store().add_reviews(reviews)
-        return StoredResponse(stored=len(reviews))
+        """Adds reviews to the history. Each replaces the review with its `review_id` or, without one, its content."""
+        reviews = map_reviews(lambda review: clean_for_storage(review, rating_scale), _list_reviews(body))
+        return StoredResponse(stored=len(reviews), review_ids=require_store().add_reviews(reviews))
 
     @router.delete("/reviews")
-    def delete_reviews(body: Annotated[HistoryReviews, Body()]) -> DeletedResponse:
-        """Deletes the reviews with these `customer_id` and `text` or, without a customer, `product_id` and `text`."""
-        return DeletedResponse(deleted=require_store().delete_reviews(clean_reviews(body)))
+    def delete_reviews(body: Annotated[DeletedReviews, Body()]) -> DeletedResponse:
+        """Deletes reviews from the history, and from every later export."""
+        reviews = map_reviews(lambda review: clean_query(review, rating_scale), _list_reviews(body))
+        return DeletedResponse(deleted=require_store().delete_reviews(reviews))
 
     @router.delete("/customers/{id:path}")
     def delete_customer(id: str) -> DeletedResponse:
@@ -167,4 +167,4 @@ async def _handle_error(request: Request, error: Exception) -> JSONResponse:
         if any(item["type"] == "json_invalid" or tuple(item["loc"]) == ("body",) for item in errors):
             return create_error_response(400, "The body must be JSON: a review, or a list of reviews.")
         return create_error_response(422, " ".join(format_validation_error(item["loc"], item) for item in errors))
-    return create_error_response(422, str(error))
+    return create_error_response(409 if isinstance(error, AmbiguousReviewError) else 422, str(error))

@@ -18,6 +18,7 @@ BATCH_TIMEOUT_FRACTION = 0.05
 MIN_BATCH_TIMEOUT_SECONDS = 0.01
 
 Input = TypeVar("Input")
+Output = TypeVar("Output")
 
 
 class QueueFullError(Exception):
@@ -35,14 +36,15 @@ class _QueueItem:
     future: asyncio.Future[Prediction]
 
 
-def map_reviews(function: Callable[[Input], Review], reviews: Sequence[Input]) -> list[Review]:
+def map_reviews(function: Callable[[Input], Output], reviews: Sequence[Input]) -> list[Output]:
     """Applies `function` to each review of a request. An error names the review's position, counted from 1."""
     results = []
     for number, review in enumerate(reviews, 1):
         try:
             results.append(function(review))
         except UserInputError as error:
-            raise UserInputError(f"Review {number}: {error}.") from None
+            error.args = (f"Review {number}: {error}.",)
+            raise
     return results
 
 

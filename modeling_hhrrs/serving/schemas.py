@@ -19,6 +19,9 @@ CustomerId = Annotated[
 ProductId = Annotated[
     str | None, BeforeValidator(partial(clean_id, entity_type="product"), json_schema_input_type=str | int | None)
 ]
+ReviewId = Annotated[
+    str | None, BeforeValidator(partial(clean_id, entity_type="review"), json_schema_input_type=str | int | None)
+]
 # A string is cleaned later, off the event loop.
 Text = Annotated[str | None, BeforeValidator(lambda value: value if isinstance(value, str) else clean_text(value))]
 Rating = Annotated[int | None, BeforeValidator(lambda value: clean_rating(value))]
@@ -35,6 +38,7 @@ class HistoryReview(StrictModel):
     """A review. A bare string stands for its `text`."""
 
     text: Text
+    review_id: ReviewId = Field(None, description="The shop's id of the review, or one that POST /reviews assigned.")
     customer_id: CustomerId = None
     product_id: ProductId = None
     summary: Text = Field(None, description="The review's title.")
@@ -45,6 +49,12 @@ class HistoryReview(StrictModel):
     @classmethod
     def expand_string(cls, value: object) -> object:
         return {"text": value} if isinstance(value, str) else value
+
+
+class DeletedReview(HistoryReview):
+    """The review to delete: its `review_id` or, without one, its `text` with its `customer_id` or `product_id`."""
+
+    text: Text = None
 
 
 class InputReview(HistoryReview):
@@ -59,6 +69,9 @@ _BY_SHAPE = Discriminator(lambda body: "list" if isinstance(body, list) else "si
 InputReviews = Annotated[Annotated[InputReview, Tag("single")] | Annotated[list[InputReview], Tag("list")], _BY_SHAPE]
 HistoryReviews = Annotated[
     Annotated[HistoryReview, Tag("single")] | Annotated[list[HistoryReview], Tag("list")], _BY_SHAPE
+]
+DeletedReviews = Annotated[
+    Annotated[DeletedReview, Tag("single")] | Annotated[list[DeletedReview], Tag("list")], _BY_SHAPE
 ]
 
 
@@ -84,6 +97,7 @@ class PredictionResponse(BaseModel):
 
 class StoredResponse(BaseModel):
     stored: int
+    review_ids: list[str] = Field(description="Each review's id, in order. It is assigned where the review has none.")
 
 
 class DeletedResponse(BaseModel):

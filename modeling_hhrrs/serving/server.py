@@ -16,7 +16,6 @@ from .store import ReviewStore
 
 INSTALL_ADVICE = "In the project's directory, run: pip install '.[serve]'"
 _SERVE_EXTRA_MODULES = ("fastapi", "prometheus_client", "uvicorn")
-_SHUTDOWN_TIMEOUT_SECONDS = 30
 # oneDNN and ideep, torch's wrapper of it, each cache 1,024 kernels by input shape, and a server sees many shapes.
 _KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 _KERNEL_CACHE_CAPACITY = 32
@@ -26,9 +25,6 @@ _KERNEL_CACHE_CAPACITY = 32
 class ServerOptions:
     """Where a server listens, and what it accepts. `password` defaults to the environment variable HHRRS_PASSWORD."""
 
-    store: str | None = field(
-        default=None, metadata={"help": "A SQLite file for changes to the history, which is read-only without one."}
-    )
     host: str = field(default="127.0.0.1", metadata={"help": "Any address but loopback needs a password."})
     port: int = field(default=8000, metadata={"help": "With 0, any free port."})
     password: str | None = field(
@@ -55,9 +51,8 @@ def run_server(options: ServerOptions, inference_options: InferenceOptions, read
     """Serves until SIGINT or SIGTERM, and then finishes the requests in progress."""
     if missing_modules := list_missing_modules():
         raise UserInputError(f"Serving needs {', '.join(missing_modules)}. {INSTALL_ADVICE}")
-    import uvicorn
-
     from .api import create_app
+    from .connections import create_server
     from .middleware import is_loopback
 
     password = options.password or os.environ.get("HHRRS_PASSWORD")
@@ -69,7 +64,9 @@ def run_server(options: ServerOptions, inference_options: InferenceOptions, read
     with ExitStack() as stack:
         # The port and the store come first, so that a mistake in either is reported before the model loads.
         listener = stack.enter_context(_create_listener(options.host, options.port))
-        store = stack.enter_context(closing(ReviewStore(options.store))) if options.store else None
+        store = stack.enter_context(closing(ReviewStore(read_options.store))) if read_options.store else None
+        if store is not None:
+            log_message(f"Store {store.path}: {store.description}.")
         predictor = Predictor(inference_options, read_options)
         app = create_app(
             predictor.create_pipeline(_load_history(predictor, store)),
@@ -80,11 +77,7 @@ def run_server(options: ServerOptions, inference_options: InferenceOptions, read
         )
         host = f"[{options.host}]" if listener.family == socket.AF_INET6 else options.host
         log_message(f"Serving on http://{host}:{listener.getsockname()[1]}")
-        # An access log would hold the ids of DELETE /customers/{id}.
-        config = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_SECONDS
-        )
-        uvicorn.Server(config).run([listener])
+        create_server(app).run([listener])
 
 
 def _create_listener(host: str, port: int) -> socket.socket:
@@ -95,7 +88,10 @@ def _create_listener(host: str, port: int) -> socket.socket:
 
 
 def _load_history(predictor: Predictor, store: ReviewStore | None) -> ReviewTable:
-    base_history = predictor.read_history() if predictor.options.history else create_table([])
+    export = create_table([])
+    columns: dict[str, str] = {}
+    if predictor.options.history:  # the store is applied below, where it stays in effect
+        export, columns = predictor.read_history(store=None, alias_columns=store.alias_columns if store else ())
     if store is None:
-        return ReviewTable(base_history)
-    return store.load_table(base_history, predictor.model.config.rating_scale)
+        return ReviewTable(export)
+    return store.load_table(export, predictor.model.config.rating_scale, columns)

@@ -12,8 +12,6 @@ from ..reranking import compute_confidence
 from .validation import Evaluation
 
 MIN_REVIEW_COUNT = 20
-# Fine-tuning with fewer validation reviews keeps the earlier weights, which are probably the better estimate.
-MIN_REFIT_REVIEW_COUNT = 100
 _FOLD_COUNT = 5
 
 
@@ -25,7 +23,7 @@ def fit_confidence(config: HHRRSConfig, evaluation: Evaluation) -> None:
     summaries = dataset.processor.decode_summaries(evaluation.outputs["token_ids"])
     references = dataset.reviews["summary"].take(dataset.rows).to_pylist()
     rows = [row for row, reference in enumerate(references) if reference]
-    if len(rows) < (MIN_REVIEW_COUNT if config.confidence_weights is None else MIN_REFIT_REVIEW_COUNT):
+    if len(rows) < MIN_REVIEW_COUNT:
         return
     features = evaluation.outputs["summary_features"][rows].astype(float)
     rouge1_scores = compute_rouge_scores([summaries[row] for row in rows], [references[row] for row in rows])[:, 0, 2]

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.scales import check_scale, infer_scale, resolve_rating_scale
 from ..data.tables import list_ids
-from ..data.trained_texts import add_trained_digests
+from ..data.trained_texts import add_trained_digests, get_trained_mask, read_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reranking import SummaryStatistics
@@ -25,26 +25,40 @@ def fit_to_reviews(
         reviews: The training reviews.
         extra_history: Reviews that are not targets. The model reads their summaries, so evaluation must skip them too.
     """
-    _fit_rating_prior(model.config, reviews)
+    config, has_summaries = model.config, bool(pc.count(reviews["summary"]).as_py())
+    is_trained = config.rating_prior is not None or config.has_unrecorded_training or has_adapter(model)
+    config.is_rating_only = not has_summaries and (config.is_rating_only or not is_trained)
+    config.confidence_weights = config.confidence_coverage = None  # they describe the weights before this training
+    _fit_rating_prior(config, reviews)
     id_pairs = zip(list_ids(reviews, "customer"), list_ids(reviews, "product"), strict=True)
     model.add_ids({"customer_id": customer_id, "product_id": product_id} for customer_id, product_id in id_pairs)
-    if model.config.summary_statistics and not has_adapter(model) and pc.count(reviews["summary"]).as_py():
-        _update_summary_statistics(model, reviews)
+    if not config.summary_statistics:
+        model.set_summary_statistics(None)
+    elif has_summaries:
+        _update_summary_statistics(model, reviews.filter(pc.is_valid(reviews["summary"])))
     model.private_files = add_trained_digests(model.private_files, reviews)
     if extra_history is not None:
         model.private_files = add_trained_digests(model.private_files, extra_history)
 
 
 def has_adapter(model: HHRRSForConditionalGeneration) -> bool:
-    """An adapter's files hold neither summary statistics nor a config, so it keeps those of its base model."""
     return hasattr(model, "peft_config")
 
 
 def _update_summary_statistics(model: HHRRSForConditionalGeneration, reviews: pa.Table) -> None:
-    statistics = model.summary_statistics or SummaryStatistics(model.config)
+    """Counts each review once: it adds the new `reviews` to the model's statistics, or fits them all anew."""
+    statistics, trained_digests = model.summary_statistics, read_trained_digests(model.private_files)
+    if statistics is None or statistics.is_outdated or trained_digests is None:
+        statistics = SummaryStatistics(model.config)
+    else:
+        is_counted = get_trained_mask(reviews, trained_digests)
+        # In a cumulative export, the counted reviews may have new summaries or ratings.
+        if is_counted.mean() >= 0.5 or 2 * is_counted.sum() >= int(statistics.word_counts[0]):
+            statistics = SummaryStatistics(model.config)
+        else:
+            reviews = reviews.filter(~is_counted)
     fit_summary_statistics(statistics.cpu(), get_processor(model).tokenizer, reviews)
-    model.summary_statistics = statistics.to(model.device)
-    model.config.has_summary_statistics = True
+    model.set_summary_statistics(statistics.to(model.device))
 
 
 def check_rating_scales(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
-from ..kernels import GraphCache, compute_fingerprint
+from ..device_kernels import GraphCache, compute_fingerprint
 from ..layers import ModelInputs
 from ..reviews import UserInputError
 

@@ -34,6 +34,7 @@ class TrainingSummary:
         settings: The training arguments and the model's settings.
         reviews: The training reviews, if there are any.
         metrics: The built-in validation metrics of the saved weights, or none.
+        is_adapter: Whether only an adapter is saved, whose files hold no confidence.
     """
 
     config: HHRRSConfig
@@ -41,6 +42,7 @@ class TrainingSummary:
     reviews: pa.Table | None
     metrics: Mapping[str, float]
     step_count: int
+    is_adapter: bool = False
 
 
 def write_model_card(directory: Path, summary: TrainingSummary, weights_digest: str) -> None:
@@ -87,7 +89,7 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
         rating_scale=config.rating_scale if config.rating_task else None,
         results={result.metric_name: result.metric_value for result in eval_results},
         scored=int(metrics.get("summaries_scored") or metrics.get("ratings_scored") or 0),
-        confidence_coverage=config.confidence_coverage,
+        confidence_coverage=None if summary.is_adapter else config.confidence_coverage,
         steps=summary.step_count,
         recipe=yaml.safe_dump(settings, sort_keys=False),
         data=_compute_data_statistics(summary.reviews) if summary.reviews else {},

@@ -109,7 +109,10 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
     )
     rule = Split(**config.data_split or {}).for_fine_tuning(**job.split_settings)
     initialize_processes()
-    data = prepare_once(lambda: prepare_data(job.data, read_options, rule, required=("text", "summary")))
+    # With a history, DATA holds only the new targets, so a posted review that it lacks joins the history.
+    data = prepare_once(
+        lambda: prepare_data(job.data, read_options, rule, ("text", "summary"), add_posted_reviews=job.history is None)
+    )
     _log_on_main_process(data)
 
     model = initialize_job_model(job, data.rating_scale)

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,8 @@ import torch
 from scipy import optimize, sparse, special
 from transformers import PreTrainedTokenizerBase
 
-from ..reranking import MAX_BIGRAM_COUNT, MAX_NAME_COUNT, SummaryStatistics, look_up
+from ..data.identity import compute_customer_key
+from ..reranking import HASH_BASE, HASH_BITS, MAX_BIGRAM_COUNT, MAX_NAME_COUNT, SummaryStatistics, look_up
 from ..reviews import compute_digest
 
 MIN_CUSTOMER_COUNT = 3
@@ -21,27 +23,40 @@ _MAX_TEXT_COUNT = 20_000
 _MAX_SUMMARY_TOKENS, _MAX_TEXT_TOKENS = 32, 400
 _POLARITY_L2 = 1.0
 _WORD_INSIDE_SENTENCE = re.compile(r"(?<=[a-z,] )[^\W\d_]{2,}")
+_ORDINARY_WORD = re.compile(r" [^\W\d_]{2,}")
+
+
+class _Sources(NamedTuple):
+    """Digests (reviews,) that show which reviews were written independently."""
+
+    customers: np.ndarray  # 0 without a customer id
+    texts: np.ndarray
+    summaries: np.ndarray
 
 
 def fit_summary_statistics(
     statistics: SummaryStatistics, tokenizer: PreTrainedTokenizerBase, reviews: pa.Table
 ) -> None:
     """Adds `reviews`, at least one of which has a summary, to what `statistics` already hold."""
-    _index_vocabulary(statistics, tokenizer)
+    ordinary_word_ids = _index_vocabulary(statistics, tokenizer)
     reviews = reviews.filter(pc.is_valid(reviews["summary"]))
-    rows = np.random.default_rng(0).permutation(len(reviews))[:_MAX_SUMMARY_COUNT]
-    summaries, ratings, customer_ids = (
-        reviews[name].take(rows).to_pylist() for name in ("summary", "rating", "customer_id")
-    )
-    # A review without a customer id counts as that of a customer of its own.
-    customers = np.array([compute_digest(value) if value else index for index, value in enumerate(customer_ids)])
+    reviews = reviews.take(np.random.default_rng(0).permutation(len(reviews))[:_MAX_SUMMARY_COUNT])
+    summaries, ratings, customer_ids = (reviews[name].to_pylist() for name in ("summary", "rating", "customer_id"))
     token_ids = _tokenize(tokenizer, summaries, _MAX_SUMMARY_TOKENS)
-    _count_ngrams(statistics, token_ids, customers)
-    _fit_polarity(statistics, token_ids, customers, np.array([rating or 0 for rating in ratings]))
-    texts = reviews["text"].take(rows[:_MAX_TEXT_COUNT]).to_pylist()
-    _find_names(statistics, texts, customers)
+    sources = _Sources(
+        customers=np.array([compute_customer_key(value) if value else 0 for value in customer_ids]),
+        texts=reviews["copy_digest"].to_numpy(),
+        summaries=statistics.compute_text_hashes(token_ids).numpy(),
+    )
+    is_shared_word = _get_shared_word_mask(statistics, token_ids, sources, ordinary_word_ids)
+    _count_ngrams(statistics, token_ids, is_shared_word, sources)
+    _fit_polarity(statistics, token_ids, is_shared_word, sources, np.array([rating or 0 for rating in ratings]))
+    texts = reviews["text"][:_MAX_TEXT_COUNT].to_pylist()
+    _find_names(statistics, texts, sources)
     if statistics.config.copy_weight:
-        _count_copies(statistics, _tokenize(tokenizer, texts, _MAX_TEXT_TOKENS), token_ids[: len(texts)], customers)
+        text_ids = _tokenize(tokenizer, texts, _MAX_TEXT_TOKENS)
+        text_mask = _get_shared_word_mask(statistics, text_ids, sources, ordinary_word_ids)
+        _count_copies(statistics, statistics.word_ids[text_ids] * text_mask, token_ids[: len(texts)])
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> torch.Tensor:
@@ -50,69 +65,104 @@ def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: 
     )["input_ids"]
 
 
-def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokenizerBase) -> None:
+def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
+    """Fills the buffers that depend on the tokenizer alone, and returns the word ids of the ordinary words.
+
+    A BPE vocabulary lists frequent tokens first, so a word whose first token is in lower case is not a name.
+    """
     token_count = min(len(tokenizer), len(statistics.word_ids))
     texts = tokenizer.batch_decode(
         [[index] for index in range(token_count)], skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
     first_ids = {"": 0}
     word_ids, token_hashes = [], []
+    is_lower_case: dict[int, bool] = {}  # by word id, for its first token that begins a word
     for token_id, text in enumerate(texts):
         word = "".join(filter(str.isalnum, text.casefold()))
         if "\ufffd" in text:  # part of a character's bytes, which stands for itself
             word = chr(0xF0000 + token_id % 0x10000)
         word_ids.append(first_ids.setdefault(word, token_id))
-        token_hashes.append(_compute_word_hash(word))
+        token_hashes.append(_compute_word_hash(word) | len(word) << HASH_BITS)
+        if _ORDINARY_WORD.fullmatch(text):
+            is_lower_case.setdefault(word_ids[-1], text.islower())
     statistics.word_ids[:token_count] = torch.tensor(word_ids)
     statistics.token_hashes[:token_count] = torch.tensor(token_hashes)
     statistics.starts_word[:token_count] = torch.tensor([text.startswith(" ") for text in texts])
+    return torch.tensor([word_id for word_id in is_lower_case if is_lower_case[word_id]], dtype=torch.long)
 
 
 @cache
 def _compute_character_hash(character: str) -> int:
-    return compute_digest(character) % 2**40  # sums of these do not overflow
+    return compute_digest(character)
 
 
 def _compute_word_hash(word: str) -> int:
-    return sum(map(_compute_character_hash, word))
+    word_hash = 0
+    for character in reversed(word):
+        word_hash = (word_hash * HASH_BASE + _compute_character_hash(character)) % 2**HASH_BITS
+    return word_hash
 
 
-def _get_shared_mask(keys: torch.Tensor, customers: np.ndarray) -> torch.Tensor:
-    """Which `keys` (summaries, tokens) are not 0, and occur for at least `MIN_CUSTOMER_COUNT` customers."""
-    rows, columns = keys.numpy().nonzero()
-    table = pa.table({"key": keys.numpy()[rows, columns], "customer": customers[rows]})
-    counts = table.group_by("key").aggregate([("customer", "count_distinct")])
-    shared_keys = counts["key"].to_numpy()[counts["customer_count_distinct"].to_numpy() >= MIN_CUSTOMER_COUNT]
+def _find_shared_keys(keys: np.ndarray, *labels: np.ndarray) -> np.ndarray:
+    """The `keys` that occur with at least `MIN_CUSTOMER_COUNT` distinct values of each of the `labels`."""
+    columns = {f"label_{index}": values for index, values in enumerate(labels)}
+    counts = (
+        pa.table({"key": keys, **columns}).group_by("key").aggregate([(name, "count_distinct") for name in columns])
+    )
+    min_counts = np.min([counts[f"{name}_count_distinct"].to_numpy() for name in columns], axis=0)
+    return np.asarray(counts["key"].to_numpy()[min_counts >= MIN_CUSTOMER_COUNT])
+
+
+def _get_shared_mask(keys: torch.Tensor, sources: _Sources) -> torch.Tensor:
+    """Which `keys` (reviews, tokens) are not 0, and occur for `MIN_CUSTOMER_COUNT` customers in as many texts.
+
+    One person may have written all the reviews without a customer id, and all the copies of a text.
+    """
+    rows, columns = (keys.numpy() * (sources.customers[: len(keys), None] != 0)).nonzero()
+    shared_keys = _find_shared_keys(keys.numpy()[rows, columns], sources.customers[rows], sources.texts[rows])
     return torch.isin(keys, torch.from_numpy(shared_keys))
 
 
-def _count_ngrams(statistics: SummaryStatistics, token_ids: torch.Tensor, customers: np.ndarray) -> None:
+def _get_shared_word_mask(
+    statistics: SummaryStatistics, token_ids: torch.Tensor, sources: _Sources, ordinary_word_ids: torch.Tensor
+) -> torch.Tensor:
+    """Which tokens (reviews, tokens) are of a shared word, or of an ordinary word in `MIN_CUSTOMER_COUNT` reviews.
+
+    An ordinary word identifies no one, whoever wrote it, so data without customer ids still give its polarity.
+    """
+    word_ids = statistics.word_ids[token_ids]
+    is_boundary = statistics.starts_word[token_ids] | (word_ids == 0)
+    is_complete_word = (is_boundary | (word_ids.roll(1, -1) == 0)) & is_boundary.roll(-1, -1)
+    rows, columns = (is_complete_word & torch.isin(word_ids, ordinary_word_ids)).numpy().nonzero()
+    shared_ids = _find_shared_keys(word_ids.numpy()[rows, columns], sources.summaries[rows], sources.texts[rows])
+    return _get_shared_mask(word_ids, sources) | torch.isin(word_ids, torch.from_numpy(shared_ids))
+
+
+def _count_ngrams(
+    statistics: SummaryStatistics, token_ids: torch.Tensor, is_shared_word: torch.Tensor, sources: _Sources
+) -> None:
     word_ids, keys = statistics.word_ids[token_ids], statistics.get_bigrams(token_ids)
-    statistics.word_counts += word_ids[_get_shared_mask(word_ids, customers)].bincount(
-        minlength=len(statistics.word_ids)
-    )
+    statistics.word_counts += word_ids[is_shared_word].bincount(minlength=len(statistics.word_ids))
     statistics.word_counts[0] += len(token_ids)
 
     earlier_keys = statistics.bigram_keys.tolist()
     polarities = dict(zip(earlier_keys, statistics.bigram_polarities.tolist(), strict=True))
     counts = Counter(dict(zip(earlier_keys, statistics.bigram_counts.tolist(), strict=True)))
-    counts += Counter(keys[_get_shared_mask(keys, customers)].tolist())
+    counts += Counter(keys[_get_shared_mask(keys, sources)].tolist())
     table_keys = _pad_sorted([key for key, _ in counts.most_common(MAX_BIGRAM_COUNT)], MAX_BIGRAM_COUNT)
     statistics.bigram_keys.copy_(torch.tensor(table_keys))
     statistics.bigram_counts.copy_(torch.tensor([counts[key] for key in table_keys]))
     statistics.bigram_polarities.copy_(torch.tensor([polarities.get(key, 0.0) for key in table_keys]))
 
 
-def _count_copies(
-    statistics: SummaryStatistics, text_ids: torch.Tensor, summary_ids: torch.Tensor, customers: np.ndarray
-) -> None:
+def _count_copies(statistics: SummaryStatistics, text_word_ids: torch.Tensor, summary_ids: torch.Tensor) -> None:
     """Counts each word once for each review that has it in its text, and once for each that has it in both fields."""
-    words = statistics.word_ids[text_ids].sort().values
+    words = text_word_ids.sort().values
     words[:, 1:] *= words.diff() > 0
     offsets = len(statistics.word_ids) * torch.arange(len(words))[:, None]
     copied_words = words * torch.isin(words + offsets, statistics.word_ids[summary_ids] + offsets)
     for counts, word_ids in (statistics.review_counts, words), (statistics.copy_counts, copied_words):
-        counts += word_ids[_get_shared_mask(word_ids, customers)].bincount(minlength=len(counts))
+        counts += word_ids[word_ids > 0].bincount(minlength=len(counts))
 
 
 def _pad_sorted(keys: list[int], size: int) -> list[int]:
@@ -120,15 +170,20 @@ def _pad_sorted(keys: list[int], size: int) -> list[int]:
 
 
 def _fit_polarity(
-    statistics: SummaryStatistics, token_ids: torch.Tensor, customers: np.ndarray, ratings: np.ndarray
+    statistics: SummaryStatistics,
+    token_ids: torch.Tensor,
+    is_shared_word: torch.Tensor,
+    sources: _Sources,
+    ratings: np.ndarray,
 ) -> None:
     """Logistic regression from a summary's words and bigrams to its rating, with the present weights as its prior."""
-    is_rated = ratings > 0
-    token_ids, customers, ratings = token_ids[torch.from_numpy(is_rated)], customers[is_rated], ratings[is_rated]
-    vocab_size = len(statistics.word_ids)
-    bigram_indices, is_known = look_up(statistics.bigram_keys, statistics.get_bigrams(token_ids))
-    indices = torch.cat([statistics.word_ids[token_ids], torch.where(is_known, vocab_size + bigram_indices, 0)], dim=1)
-    is_shared = _get_shared_mask(indices, customers)
+    vocab_size, keys = len(statistics.word_ids), statistics.get_bigrams(token_ids)
+    bigram_indices, is_known = look_up(statistics.bigram_keys, keys)
+    indices = torch.cat([statistics.word_ids[token_ids], vocab_size + bigram_indices], dim=1)
+    is_shared = torch.cat([is_shared_word, is_known & _get_shared_mask(keys, sources)], dim=1)
+    is_rated = torch.from_numpy(ratings > 0)
+    token_ids, indices, is_shared = token_ids[is_rated], indices[is_rated], is_shared[is_rated]
+    ratings = ratings[ratings > 0]
     if not is_shared.any():
         return
     shared_indices, columns = indices[is_shared].unique(return_inverse=True)
@@ -156,13 +211,14 @@ def _fit_polarity(
     statistics.bigram_polarities += all_changes[vocab_size:]
 
 
-def _find_names(statistics: SummaryStatistics, texts: Iterable[str], customers: np.ndarray) -> None:
+def _find_names(statistics: SummaryStatistics, texts: Iterable[str], sources: _Sources) -> None:
     """A name is a word that more customers capitalise inside a sentence than do not."""
-    customers_by_word = defaultdict(set)
-    for text, customer in zip(texts, customers.tolist(), strict=False):
-        for word in _WORD_INSIDE_SENTENCE.findall(text):
+    customers_by_word, texts_by_word = defaultdict(set), defaultdict(set)
+    for text, customer, text_digest in zip(texts, sources.customers.tolist(), sources.texts.tolist(), strict=False):
+        for word in _WORD_INSIDE_SENTENCE.findall(text) if customer else ():
             customers_by_word[word].add(customer)
-    counts = Counter({word: len(users) for word, users in customers_by_word.items()})
+            texts_by_word[word].add(text_digest)
+    counts = Counter({word: min(len(users), len(texts_by_word[word])) for word, users in customers_by_word.items()})
     hashes = [
         _compute_word_hash(word.casefold())
         for word, count in counts.most_common()

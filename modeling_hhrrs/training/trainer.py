@@ -34,8 +34,9 @@ from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, den
 from ..data.reading import read_table
 from ..data.review_table import ReviewTable
 from ..data.tables import compute_table_fingerprint
+from ..device_kernels import exclude_cudnn_attention, is_on_gpu
+from ..generation import check_adapter_type
 from ..hub import CARD_NAME, compute_weights_digest, create_staging_directory, replace_checkpoint
-from ..kernels import exclude_cudnn_attention, is_on_gpu
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor, HistorySource
 from ..reviews import UserInputError
@@ -132,6 +133,8 @@ class HHRRSTrainer(Seq2SeqTrainer):
             )
         args = args or HHRRSTrainingArguments()
         check_evaluation_arguments(args)
+        if (args.metric_for_best_model or "").removesuffix("_balanced").endswith("mae"):
+            args.greater_is_better = False  # transformers minimizes only a metric whose name ends in "loss"
         args.remove_unused_columns = False  # the collator needs the reviews' fields
         self._train_reviews = None if train_dataset is None else read_table(train_dataset)
         self._extra_history = None if extra_history is None else read_table(extra_history)
@@ -193,6 +196,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         """Sets all that depends on `self.model`, which `model_init` replaces for each run."""
         model, processor = self.hhrrs, self._get_processor()
         config = model.config
+        check_adapter_type(self.model)
         check_rating_scales(config, processor, self._train_reviews, self._data_rating_scale)
         if (reviews := self._train_reviews) is not None:
             rows = select_labelled_rows(reviews, config.rating_task)
@@ -206,6 +210,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
             model.generation_config = self.load_generation_config(self.args.generation_config)  # type: ignore[arg-type]
         self.last_evaluation: Evaluation | None = None  # of `evaluate`, as long as the weights are unchanged
         self._parameter_count: int | None = None
+        self._loaded_step: int | None = None  # of the best checkpoint, once training has loaded it
         # The sum and the count of each term since the last log.
         self._loss_totals = torch.zeros(2, len(model.get_loss_terms()), device=self.args.device)
 
@@ -256,15 +261,19 @@ class HHRRSTrainer(Seq2SeqTrainer):
         try:
             self._prepare_model()
             checkpoint = self._initialize_run(Path(self._get_output_dir(trial)), resume_from_checkpoint)
-            with override_attributes(self, model_init=None), self._uploader.delete_snapshots_on_interrupt():
+            with (
+                override_attributes(self, model_init=None),
+                override_attributes(self.hhrrs, is_training_recorded=True),
+                self._uploader.delete_snapshots_on_interrupt(),
+            ):
                 output = super().train(str(checkpoint) if checkpoint else None, trial)
         except BaseException:
             self._output_lock.release()
             raise
         finally:
             self.graphed_step = None
-        if self.args.load_best_model_at_end and self.state.best_global_step != self.state.global_step:
-            self.last_evaluation = None
+        if self.args.load_best_model_at_end and self.state.best_global_step not in (None, self.state.global_step):
+            self.last_evaluation, self._loaded_step = None, self.state.best_global_step
         if trial is None:
             self._fit_confidence()
         return output
@@ -274,7 +283,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         is_reranked = (
             model.config.consensus and model.summary_statistics is not None and not self.args.prediction_loss_only
         )
-        if not is_reranked or has_adapter(model) or self.eval_dataset is None or isinstance(self.eval_dataset, dict):
+        if not is_reranked or self.eval_dataset is None or isinstance(self.eval_dataset, dict):
             return
         from .confidence import fit_confidence  # slow to import
 
@@ -316,7 +325,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
     def _prepare_model(self) -> None:
         assert self.train_dataset is not None
         self.train_dataset.examples.clear()  # the history or the processor may have changed since the last call
-        self.last_evaluation = self._parameter_count = None
+        self.last_evaluation = self._parameter_count = self._loaded_step = None
         self._loss_totals.zero_()
         with track_replaced_parameters(self.model, self.optimizer):
             fit_to_reviews(self.hhrrs, self.train_dataset.reviews, self._extra_history)
@@ -594,7 +603,8 @@ class HHRRSTrainer(Seq2SeqTrainer):
             settings=get_training_settings(self.args) | get_model_settings(self.hhrrs.config, self.processing_class),
             reviews=self._train_reviews,
             metrics=self.last_evaluation.metrics if self.last_evaluation else {},
-            step_count=self.state.global_step,
+            step_count=self._loaded_step or self.state.global_step,
+            is_adapter=has_adapter(self.hhrrs),
         )
 
     # The Hub

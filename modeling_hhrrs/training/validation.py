@@ -145,7 +145,8 @@ def _compute_prediction_metrics(
     if "rating_logits" in outputs:
         rating_logits = torch.from_numpy(outputs["rating_logits"])
         columns["rating"] = model.predict_ratings(rating_logits).tolist()
-        columns["balanced_rating"] = model.predict_ratings(rating_logits, balance_ratings=True).tolist()
+        if model.config.rating_prior is not None:
+            columns["balanced_rating"] = model.predict_ratings(rating_logits, balance_ratings=True).tolist()
     predictions = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     references = dataset.reviews.select(["summary", "rating"]).take(dataset.rows).to_pylist()
     return compute_metrics(predictions, references)

@@ -7,6 +7,7 @@ import pytest
 from support.factories import PLANTED_CUSTOMER, generate_reviews, write_jsonl
 from support.mock_pipeline import MockPipeline, install_mock_pipeline
 
+from modeling_hhrrs import load_reviews
 from modeling_hhrrs.data.reading import Reader
 
 PREDICTION_COLUMNS = {"predicted_summary", "predicted_rating", "rating_scores", "summary_confidence", "rating_used"}
@@ -87,12 +88,11 @@ def test_the_readers_warnings_are_printed(summarize, mock_pipeline, monkeypatch)
     assert "The column Stars2 is not used." in summarize([{"text": "a"}]).err
 
 
-@pytest.mark.parametrize("has_bf16", [False, True])
-def test_the_default_dtype_is_bf16_where_the_hardware_has_it(summarize, monkeypatch, has_bf16):
-    monkeypatch.setattr("modeling_hhrrs.evaluation.inference.has_fast_bf16", lambda: has_bf16)
+def test_the_default_dtype_is_fp32_as_in_evaluate_also_where_the_hardware_has_bf16(summarize, monkeypatch):
+    monkeypatch.setattr("modeling_hhrrs.evaluation.inference.has_fast_bf16", lambda: True)
     reviews = generate_reviews(3)
-    by_dtype = [summarize(reviews, "--max_length", 4, "--dtype", dtype).rows for dtype in ("float32", "bfloat16")]
-    assert summarize(reviews, "--max_length", 4).rows == by_dtype[has_bf16] != by_dtype[not has_bf16]
+    fp32_rows, bf16_rows = (summarize(reviews, "--max_length", 4, "--dtype", name).rows for name in ("float32", "auto"))
+    assert summarize(reviews, "--max_length", 4).rows == fp32_rows != bf16_rows
 
 
 def test_a_formula_stays_text_in_csv(summarize, mock_pipeline, tmp_path):
@@ -141,9 +141,58 @@ def test_min_confidence_empties_only_generated_summaries_below_it(summarize, moc
     assert (rows[2]["predicted_summary"], rows[2]["summary_confidence"]) == ("third", 0.1)
 
 
-def test_min_confidence_alone_applies_to_every_row(summarize, mock_pipeline):
+def test_min_confidence_alone_predicts_every_row_but_replaces_no_title(summarize, mock_pipeline):
     rows = summarize(SHOP_ROWS, "--min_confidence", 0.6).rows
-    assert get_column(rows, "final_summary") == ["first", "second", None, None, None, None]
+    assert rows[0]["predicted_summary"] == "first"
+    assert get_column(rows, "final_summary") == [" Good &amp; cheap", "second", None, None, None, "Title only"]
+
+
+@pytest.mark.parametrize("row_count", [0, 1200], ids=["in the first row", "in a late row"])
+def test_only_missing_refuses_titles_in_a_column_that_is_not_recognised(summarize, mock_pipeline, row_count):
+    rows = [*[{"text": "a"}] * row_count, {"text": "b", "Titel": "Sehr gut"}]
+    assert "'Titel'" in summarize(rows, "--only_missing", fails=True).err
+
+
+@pytest.mark.parametrize(("columns", "expected"), [("summary=Titel", "Sehr gut"), ("summary=", "b")])
+def test_only_missing_follows_an_explicit_summary_column(summarize, mock_pipeline, columns, expected):
+    (row,) = summarize([{"text": "b", "Titel": "Sehr gut"}], "--only_missing", "--columns", columns).rows
+    assert row["final_summary"] == expected
+
+
+def test_only_missing_publishes_no_product_name(summarize, mock_pipeline):
+    rows = [{"text": f"good {index}", "sku": index % 2, "title": ["Mug", "Jug"][index % 2]} for index in range(6)]
+    assert "one value for each product" in summarize(rows, "--only_missing", fails=True).err
+    output_rows = summarize([row | {"Review Title": ""} for row in rows], "--only_missing").rows
+    assert get_column(output_rows, "final_summary") == ["good"] * 6
+
+
+@pytest.mark.parametrize(("name", "flags"), [("out.jsonl", []), ("out.csv", ["--escape_formulas", "false"])])
+def test_a_title_is_published_exactly(summarize, mock_pipeline, tmp_path, name, flags):
+    titles = ["+1 for these", "@seller thanks", "Not what I expected..."]
+    rows = [{"text": "Not what I expected at all", "title": title} for title in titles]
+    summarize(rows, "--only_missing", "--output", tmp_path / name, *flags)
+    text = (tmp_path / name).read_text()
+    output_rows = read_csv(tmp_path / name) if flags else list(map(json.loads, text.splitlines()))
+    assert get_column(output_rows, "final_summary") == titles
+
+
+def test_generated_titles_are_not_read_back_as_the_customers(summarize, mock_pipeline, tmp_path):
+    summarize(SHOP_ROWS, "--only_missing", "--output", tmp_path / "out.csv")
+    reviews = load_reviews(tmp_path / "out.csv", columns="summary=final_summary")
+    assert list(reviews["summary"]) == ["Good & cheap", None, None, None]
+
+
+def test_a_model_that_was_trained_without_summaries_writes_none(cli, bart, data, tmp_path):
+    flags = ["--model_name_or_path", bart, "--max_steps", 1, "--max_eval_samples", 0, "--bf16", "false"]
+    cli("train", data, "--columns", "summary=", "--output_dir", tmp_path / "model", *flags)
+    assert "predicts only ratings" in cli("summarize", tmp_path / "model", data, "--only_missing", fails=True).err
+    row = cli("summarize", tmp_path / "model", data, "--max_length", 4).rows[0]
+    assert row["predicted_summary"] is None and row["predicted_rating"] in range(1, 6)
+
+
+def test_a_missing_product_column_is_reported(summarize, mock_pipeline):
+    assert "is read as product_id" in summarize([{"text": "a", "Artikel": "p0-1"}]).err
+    assert "is read as product_id" not in summarize([{"text": "a", "sku": "p0-1"}]).err
 
 
 def test_min_confidence_is_refused_for_a_model_without_a_confidence(summarize, monkeypatch):
@@ -156,13 +205,18 @@ def test_min_confidence_is_refused_for_a_summary_without_a_confidence(summarize,
 
 
 def test_an_input_column_with_the_name_of_an_added_one_is_renamed(summarize, mock_pipeline):
-    result = summarize([{"text": "new", "final_summary": "a", "input_final_summary": "b"}], "--only_missing")
+    result = summarize(
+        [{"text": "new", "final_summary": "a", "input_final_summary": "b", "title": ""}], "--only_missing"
+    )
     (row,) = result.rows
     assert (row["final_summary"], row["input_final_summary"], row["input_input_final_summary"]) == ("new", "b", "a")
     assert "final_summary is written as input_input_final_summary" in result.err
 
 
-def test_a_failure_keeps_the_earlier_output(summarize, mock_pipeline, tmp_path, monkeypatch):
+@pytest.fixture
+def interrupted_run(summarize, mock_pipeline, tmp_path, monkeypatch):
+    """The reviews and the output path of a run that failed after 96 rows, and the texts that are predicted later."""
+    reviews, predicted_texts = [*generate_reviews(100), {"text": "last"}], []
     output = tmp_path / "output" / "out.jsonl"
     output.parent.mkdir()
     output.write_text("old")
@@ -173,9 +227,39 @@ def test_a_failure_keeps_the_earlier_output(summarize, mock_pipeline, tmp_path, 
             raise OSError("disk full")
         return predict(pipeline, reviews)
 
+    def record_texts(pipeline, reviews):
+        predicted_texts.extend(get_column(reviews, "text"))
+        return predict(pipeline, reviews)
+
     monkeypatch.setattr(MockPipeline, "__call__", fail_on_last_review)
-    assert "disk full" in summarize([*generate_reviews(100), {"text": "last"}], "--output", output, fails=True).err
-    assert [path.read_text() for path in output.parent.iterdir()] == ["old"]
+    assert "disk full" in summarize(reviews, "--output", output, fails=True).err
+    monkeypatch.setattr(MockPipeline, "__call__", record_texts)
+    return reviews, output, predicted_texts
+
+
+def test_a_failure_keeps_the_earlier_output(interrupted_run):
+    _, output, _ = interrupted_run
+    assert output.read_text() == "old"
+
+
+def test_the_same_command_resumes_and_leaves_only_its_output(summarize, interrupted_run):
+    reviews, output, predicted_texts = interrupted_run
+    with output.with_name(".out.jsonl.partial").open("ab") as journal:
+        journal.write(b'{"summary": "cut sh')
+    assert "Resuming after 96 of 101 rows" in summarize(reviews, "--output", output).err
+    assert len(predicted_texts) == 5 and list(output.parent.iterdir()) == [output]
+    assert output.read_text() == summarize(reviews).out
+
+
+@pytest.mark.parametrize("change", ["data", "options", "model"])
+def test_another_job_does_not_resume(summarize, interrupted_run, trained, change):
+    reviews, output, predicted_texts = interrupted_run
+    if change == "data":
+        reviews[0]["text"] = "edited"
+    if change == "model":
+        (trained / "model.safetensors").touch()
+    summarize(reviews, "--output", output, *(["--num_beams", 2] if change == "options" else []))
+    assert len(predicted_texts) == len(reviews)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,23 @@ def test_known_layouts_need_no_flags(layout):
         for review, other in zip(REVIEWS, reversed(REVIEWS), strict=True)
     ]
     report = read_report(rows)
+    report["columns"].pop("review_id", None)
     assert (report["columns"], report["warnings"]) == (columns, [])
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"Review ID": ["R7", "R9"], "id": [5, 8]}, "Review ID"),
+        ({"comment_ID": [1, 2]}, "comment_ID"),
+        ({"id": [5, 8]}, "id"),
+        pytest.param({"id": [1, 2]}, None, id="row numbers"),
+        pytest.param({"id": ["mug", "mug"]}, None, id="a product's"),
+        pytest.param({"review_id": [1, 1]}, None, id="numbered within a product"),
+    ],
+)
+def test_a_review_id_is_read_only_where_it_identifies_a_review(columns, expected):
+    assert read_report(create_rows(**columns))["columns"].get("review_id") == expected
 
 
 def test_explicit_columns_override_the_names(tmp_path):
@@ -131,6 +147,9 @@ def test_nested_columns_are_matched_by_their_paths():
         ({"user_id": [0, 0, 7], "email": ["a@x", "b@x", "c@x"]}, "customer_id", ["a@x", "b@x", "c@x"]),
         ({"user_id": [0, 0, 7], "user_name": ["a", "a", "c"]}, "customer_id", [None, None, "7"]),
         ({"review_title": ["", "", "Hot"], "title": ["Mug", "Mug", "Jug"]}, "summary", [None, None, "Hot"]),
+        ({"Review Title": ["", ""], "title": ["Mug", "Jug"]}, "summary", [None, None]),
+        ({"summary": ["", ""], "Review Title": ["Hot", "Cold"]}, "summary", ["Hot", "Cold"]),
+        ({"title": ["Hot", "Cold"], "summary_generated": ["true", "false"]}, "summary", [None, "Cold"]),
         ({"rating": ["PG", "PG"], "score": [4, 2]}, "rating", [4, 2]),
         ({"stars": [4, 2], "overall": [4, 2]}, "rating", [4, 2]),
         ({"buyer": [True, False], "published": [1, 0]}, "customer_id", [None, None]),

@@ -4,7 +4,7 @@ from datetime import datetime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modeling_hhrrs import ReviewTable, load_reviews
+from modeling_hhrrs import ReviewTable
 from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.splits import Split
 from modeling_hhrrs.reviews import ENTITY_TYPES, clean_review, select_history
@@ -54,13 +54,11 @@ def test_splits_are_disjoint_and_histories_hold_no_later_held_out_or_copied_revi
 @given(st.lists(review_strategy, max_size=30), review_strategy, st.booleans())
 def test_inline_and_looked_up_histories_agree(rows, review, is_dated):
     rows, review = [clean_review(row if is_dated else row | {"time": None}) for row in rows], clean_review(review)
-    rows = [row for row in rows if row["customer_id"]]
-    deduplicated_rows = load_reviews(rows).to_list() if rows else []
     with_histories = ReviewTable(rows).attach_histories(review, 3)
-    for entity_type, source_rows in ("customer", rows), ("product", deduplicated_rows):
+    for entity_type in ENTITY_TYPES:
         inline = [
             row
-            for row in source_rows
+            for row in rows
             if review[f"{entity_type}_id"] and row[f"{entity_type}_id"] == review[f"{entity_type}_id"]
         ]
         selected = select_history(review | {f"{entity_type}_history": inline}, entity_type, 3, False)

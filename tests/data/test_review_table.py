@@ -33,7 +33,25 @@ def test_add_inserts_in_order_of_time_which_defaults_to_now(table):
 def test_add_replaces_a_copy(table):
     table.add(create_dated_review(1, "One!", 1) | {"rating": 5})
     assert list_texts(table, "customer", 1) == ["One!", "three"]
-    assert table.find_review({"customer_id": 1, "text": "one"})["rating"] == 5
+    assert table.reviews_of("customer", 1)[0]["rating"] == 5
+
+
+def test_a_review_id_names_a_review_whatever_its_text(table):
+    table.add(create_dated_review(3, "first", 6) | {"review_id": "r1"})
+    table.add({"review_id": "r1", "product_id": "p", "text": "edited"})
+    assert list_texts(table, "customer", 3) == ["edited"]
+    query = clean_review({"review_id": "r1", "customer_id": 3, "text": "edited once more, in other words"})
+    assert table.attach_histories(query, 3)["customer_history"] == []
+    table.remove({"review_id": "r1"})
+    assert list_texts(table, "customer", 3) == []
+
+
+def test_a_text_on_two_products_is_in_both_histories_and_once_in_the_customers():
+    table = ReviewTable([create_dated_review(1, "Works great.", 1) | {"product_id": name} for name in "pq"])
+    histories = table.attach_histories(clean_review({"customer_id": 1, "product_id": "q", "text": "new"}), 3)
+    assert [len(histories[name]) for name in ("customer_history", "product_history")] == [1, 1]
+    table.remove({"customer_id": 1, "product_id": "p", "text": "works great"})
+    assert [list_texts(table, "product", name) for name in "pq"] == [[], ["Works great."]]
 
 
 def test_replace_moves_a_review_only_if_it_has_a_new_time(table):

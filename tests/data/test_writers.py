@@ -1,7 +1,9 @@
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from modeling_hhrrs.data.csv_escaping import escape_formula, unescape_formula
 from modeling_hhrrs.data.reading import Reader
 from modeling_hhrrs.data.writers import write_rows
 
+TOKYO_TIME = datetime.fromisoformat("2024-05-01T08:00+09:00")
 WRITE_UNTIL_TERMINATED = """
 import pathlib, signal, sys
 from modeling_hhrrs.data.writers import write_rows
@@ -53,3 +56,23 @@ def test_sigterm_leaves_no_temporary_file(tmp_path):
     process = subprocess.run([sys.executable, "-c", WRITE_UNTIL_TERMINATED, tmp_path / "out.jsonl"])
     assert not list(tmp_path.iterdir())
     assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([2**53 + 1, 1.5], ["9007199254740993", "1.5"]),
+        ([2**53 + 1, 1], [2**53 + 1, 1]),
+        ([2, 1.5], [2.0, 1.5]),
+        ([TOKYO_TIME, TOKYO_TIME.astimezone(UTC)], ["2024-05-01T08:00:00+09:00", "2024-04-30T23:00:00+00:00"]),
+        ([TOKYO_TIME, datetime(2024, 5, 1)], ["2024-05-01T08:00:00+09:00", "2024-05-01T00:00:00"]),
+    ],
+)
+def test_parquet_holds_each_value_exactly(tmp_path, values, expected):
+    write_rows([{"value": value} for value in values], tmp_path / "a.parquet")
+    assert pq.read_table(tmp_path / "a.parquet")["value"].to_pylist() == expected
+
+
+def test_parquet_keeps_a_time_zone(tmp_path):
+    write_rows([{"time": TOKYO_TIME}, {"time": None}], tmp_path / "a.parquet")
+    assert pq.read_table(tmp_path / "a.parquet")["time"][0].as_py().isoformat() == TOKYO_TIME.isoformat()

@@ -1,9 +1,9 @@
 """`hhrrs evaluate` scores held-out reviews only, and counts those that it leaves out."""
 
 import json
-import shutil
 
 import pytest
+from support.checkpoints import remove_private_files
 from support.factories import PLANTED_CUSTOMER, PLANTED_SENTENCE, generate_reviews, write_jsonl
 
 from modeling_hhrrs import load_reviews
@@ -30,10 +30,6 @@ def trained_texts(data):
 
 def get_texts(rows):
     return {row["text"] for row in rows}
-
-
-def remove_private_files(model, destination):
-    return shutil.copytree(model, destination, ignore=shutil.ignore_patterns("_*", "checkpoint-*"))
 
 
 @pytest.mark.parametrize("export_id", [str.upper, "shop-{}".format])

@@ -6,7 +6,7 @@ from support.factories import PLANTED_CUSTOMER, PLANTED_SENTENCE, generate_revie
 from support.serving import create_pipeline, serve_in_thread, wait_until
 
 from modeling_hhrrs.data.tables import create_table
-from modeling_hhrrs.reviews import FIELDS, HISTORY_FIELDS
+from modeling_hhrrs.reviews import COLUMN_FIELDS, HISTORY_FIELDS
 from modeling_hhrrs.serving.schemas import InputReview, PredictionResponse
 from modeling_hhrrs.serving.store import ReviewStore
 
@@ -64,7 +64,7 @@ def test_use_rating_overrides_the_servers_default(trained, server_default):
 
 
 def test_schemas_have_the_fields_of_the_pipeline(pipeline):
-    assert set(InputReview.model_fields) == {*FIELDS, *HISTORY_FIELDS}
+    assert set(InputReview.model_fields) == {*COLUMN_FIELDS, *HISTORY_FIELDS}
     assert set(PredictionResponse.model_fields) == set(pipeline("good amp", num_return_sequences=2)[0])
 
 
@@ -153,10 +153,28 @@ def test_added_review_is_history_until_it_is_deleted(store_client, path):
     without_history = store_client.summarize(query).body
     with_history = store_client.summarize(query | {"customer_history": [REVIEW]}).body
     assert with_history != without_history
-    assert store_client.request("POST", "/reviews", REVIEW).body == {"stored": 1}
+    assert store_client.request("POST", "/reviews", REVIEW).body["stored"] == 1
     assert store_client.summarize(query).body == with_history
     assert [store_client.request("DELETE", path, [REVIEW]).body["deleted"] for _ in range(2)] == [1, 0]
     assert store_client.summarize(query).body == without_history
+
+
+def test_post_answers_with_ids_by_which_reviews_are_deleted(store_client):
+    reviews = [REVIEW | {"review_id": 17}, REVIEW | {"text": "other"}]
+    review_ids = store_client.request("POST", "/reviews", reviews).body["review_ids"]
+    assert review_ids[0] == "17" and store_client.request("POST", "/reviews", reviews).body["review_ids"] == review_ids
+    deletions = [{"review_id": review_id} for review_id in review_ids]
+    assert [store_client.request("DELETE", "/reviews", deletions).body["deleted"] for _ in range(2)] == [2, 0]
+    assert store_client.request("DELETE", "/reviews", {"product_id": "amp"}).status == 422
+
+
+def test_a_deletion_that_matches_several_reviews_gets_409_and_changes_nothing(store_client, store):
+    guest_review = {"product_id": "amp", "text": "Good"}
+    store_client.request("POST", "/reviews", [REVIEW, *(guest_review | {"time": day * 86400} for day in (1, 2))])
+    status, content, _ = store_client.request("DELETE", "/reviews", [REVIEW, guest_review])
+    assert status == 409 and content["error"].startswith("Review 2: it matches 2 reviews")
+    assert len(store.table.reviews_of("product", "amp")) == 3
+    assert store_client.request("DELETE", "/reviews", REVIEW).body == {"deleted": 1}
 
 
 def test_invalid_writes_change_nothing(store_client, store):
@@ -169,7 +187,7 @@ def test_invalid_writes_change_nothing(store_client, store):
 
 
 def test_write_that_sqlite_rejects_gets_503_and_is_not_applied(store_client, store):
-    store._connection.execute("PRAGMA max_page_count = 1")  # as if the disk were full
+    store._file._connection.execute("PRAGMA max_page_count = 1")  # as if the disk were full
     assert store_client.request("POST", "/reviews", REVIEW | {"text": "long " * 5000}).status == 503
     assert store.table.list_ids("customer") == []
 

@@ -1,15 +1,18 @@
 import os
 import random
 import signal
+import socket
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
 
 import pytest
 from support.factories import write_jsonl
+from support.serving import TIMEOUT_SECONDS, Client
 
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.serving.store import ReviewStore
@@ -118,3 +121,18 @@ def test_option_out_of_range_is_named(cli, name, value):
 def test_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     assert "pip install '.[serve]'" in cli("serve", "no-model", fails=True).err
+
+
+def test_idle_connections_beyond_the_descriptor_limit_do_not_stop_the_server(trained, tmp_path):
+    script = "import resource, sys; from modeling_hhrrs.cli import main\n"
+    script += "resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); main(sys.argv[1:])"
+    command = [sys.executable, "-c", script, "serve", trained, "--port", "0", "--store", tmp_path / "store.sqlite"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
+        stack.callback(process.kill)
+        assert "store.sqlite: new and empty." in next(line for line in process.stderr if line.startswith("Store"))
+        client = Client(int(next(line for line in process.stderr if line.startswith("Serving")).rpartition(":")[2]))
+        for _ in range(400):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.port), timeout=TIMEOUT_SECONDS))
+        assert client.request("POST", "/reviews", {"product_id": "amp", "text": "good amp"}).status == 200
+        process.kill()
+        assert process.stderr.read() == ""

@@ -52,12 +52,10 @@ def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, star
 
     health, prediction, *changes = responses
     assert health == {"status": "ok"} and prediction["summary"] is not None
-    assert changes == [{"stored": 1}, {"deleted": 20}]
+    assert changes == [{"stored": 1, "review_ids": ["r1042"]}, {"deleted": 20}]
     assert deleted_counts == [1, 0]  # the updated server has the posted review, and not the erased customer
-    with (tmp_path / "titles.csv").open(newline="", encoding="utf-8-sig") as file:
-        for row in csv.DictReader(file):
-            if row["Buyer"] == "bob":
-                is_confident = float(row["summary_confidence"]) >= 0.15
-                assert row["final_summary"] == (row["predicted_summary"] if is_confident else "")
-            else:
-                assert row["final_summary"] == row["Heading"]
+    for row in map(json.loads, (tmp_path / "titles.jsonl").read_text().splitlines()):
+        if row["Buyer"] == "bob":
+            assert row["final_summary"] == (row["predicted_summary"] if row["summary_confidence"] >= 0.15 else None)
+        else:
+            assert row["final_summary"] == row["Heading"]

@@ -1,6 +1,7 @@
 """Loading, wrapping and rewriting the checkpoints under test."""
 
 import json
+import shutil
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ REVIEWS = [
 
 def load_model(source, **kwargs):
     return HHRRSForConditionalGeneration.from_pretrained(source, **kwargs)
+
+
+def remove_private_files(model, destination):
+    return shutil.copytree(model, destination, ignore=shutil.ignore_patterns("_*", "checkpoint-*"))
 
 
 def add_lora(model):

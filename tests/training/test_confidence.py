@@ -45,6 +45,15 @@ def test_too_few_validation_reviews_give_no_confidence(bart, tmp_path):
     assert load_model(train(create_model(bart), tmp_path, 5)).config.confidence_weights is None
 
 
-def test_fine_tuning_on_few_reviews_keeps_the_confidence(checkpoint, tmp_path):
+def test_fine_tuning_fits_the_confidence_again(checkpoint, tmp_path):
     fine_tuned = train(load_model(checkpoint), tmp_path, 30)
-    assert load_model(fine_tuned).config.confidence_weights == load_model(checkpoint).config.confidence_weights
+    assert load_model(fine_tuned).config.confidence_weights not in (
+        None,
+        load_model(checkpoint).config.confidence_weights,
+    )
+
+
+def test_fine_tuning_on_few_reviews_keeps_neither_the_confidence_nor_its_table(checkpoint, tmp_path):
+    fine_tuned = train(load_model(checkpoint), tmp_path, 5)
+    assert load_model(fine_tuned).config.confidence_weights is None
+    assert "## Quality against coverage" not in (fine_tuned / "README.md").read_text()

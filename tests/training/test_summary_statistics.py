@@ -25,12 +25,25 @@ def create_planted_reviews(phrase, customer_count):
     ]
 
 
-def test_statistics_hold_nothing_of_a_phrase_that_two_customers_wrote(bart):
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda index, phrase: {"customer_id": f"planted-{index % 2}"}, id="two customers"),
+        pytest.param(lambda index, phrase: {"customer_id": "Anonymous"}, id="no ids"),
+        pytest.param(lambda index, phrase: {"customer_id": ["a@x", "A@x", "A@X"][index % 3]}, id="one id in any case"),
+        pytest.param(lambda index, phrase: {"text": f"written by {phrase}" + "!" * index}, id="copies"),
+        pytest.param(
+            lambda index, phrase: {"customer_id": None, "summary": f"{phrase} {index}"}, id="a guest's signature"
+        ),
+    ],
+)
+def test_statistics_hold_nothing_of_a_phrase_that_one_or_two_people_may_have_written(bart, change):
+    def create_reviews(phrase):
+        return [review | change(index, phrase) for index, review in enumerate(create_planted_reviews(phrase, 9))]
+
     reviews = [review | {"summary": review["summary"].split()[0]} for review in generate_reviews(100)]
     del reviews[3]  # its planted sentence has some of the phrases' letters, which are tokens
-    first, second = (
-        fit_statistics(bart, reviews + create_planted_reviews(phrase, 2), copy_weight=1) for phrase in ("Qxz", "Jyk")
-    )
+    first, second = (fit_statistics(bart, reviews + create_reviews(phrase), copy_weight=1) for phrase in ("Qxz", "Jyk"))
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
@@ -45,6 +58,25 @@ def test_fine_tuning_keeps_what_the_new_reviews_lack(bart):
     assert statistics.word_counts[0] == 109
 
 
+def test_reviews_without_customer_ids_give_the_polarity_of_ordinary_words(bart):
+    reviews = generate_reviews(100)
+    for review in reviews:
+        review |= {
+            "customer_id": None,
+            "summary": f"{review['summary']} {'heavy' if review['rating'] < 3 else 'light'}",
+        }
+    statistics = fit_statistics(bart, reviews)
+    summaries = create_model(bart).processor.tokenizer([" heavy", " light"], return_tensors="pt").input_ids
+    assert statistics.compute_polarity(summaries).sign().tolist() == [-1, 1]
+    assert (statistics.bigram_keys == -1).all()
+
+
+@pytest.mark.parametrize("repeated_count", [10, 100])
+def test_fine_tuning_counts_no_review_twice(bart, repeated_count):
+    earlier, new = generate_reviews(100), generate_reviews(60, seed=1)
+    assert fit_statistics(bart, earlier, earlier[:repeated_count] + new).word_counts[0] == 160
+
+
 def test_unrated_reviews_give_no_polarity(bart):
     statistics = fit_statistics(bart, [review | {"rating": None} for review in generate_reviews(50)])
     assert statistics.bigram_counts.any() and not statistics.word_polarities.any()
@@ -56,7 +88,10 @@ def test_the_setting_switches_the_statistics_off(bart):
 
 def test_a_copy_rate_is_the_smoothed_fraction_of_a_words_reviews_that_have_it_in_their_summary(bart):
     summaries = ["fine amp", "good amp amp", "good amp", "good", "good"]
-    reviews = [{"text": f"poor amp amp {index}", "summary": summary} for index, summary in enumerate(summaries)]
+    reviews = [
+        {"text": f"poor amp amp {index}", "summary": summary, "customer_id": index + 1}
+        for index, summary in enumerate(summaries)
+    ]
     statistics = fit_statistics(bart, reviews, copy_weight=1)
     token_ids = torch.tensor(create_model(bart).processor.tokenizer("poor amp strap").input_ids[1:-1])
     rates = statistics.compute_copy_rates(statistics.word_ids[token_ids])

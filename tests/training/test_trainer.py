@@ -77,6 +77,19 @@ def test_early_stopping_keeps_the_best_checkpoint(bart, tmp_path, monkeypatch):
     losses = get_logged_values(trainer, "eval_loss")
     assert len(losses) < 30 and trainer.evaluate()["eval_loss"] == pytest.approx(min(losses)) != losses[-1]
     assert {"contrastive_loss", "eval_loss"} <= set(reports)
+    trainer.save_model()
+    assert trainer.state.best_global_step < trainer.state.global_step
+    assert f"Trained for {trainer.state.best_global_step} steps" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("metric_name", ["mae", "eval_mae_balanced"])
+def test_the_best_checkpoint_has_the_lowest_mae(bart, tmp_path, metric_name):
+    arguments = {"learning_rate": 1e-2, "num_train_epochs": 4, "generation_max_length": 3}
+    arguments |= {"load_best_model_at_end": True, "metric_for_best_model": metric_name}
+    trainer = create_trainer(create_model(bart), tmp_path, validation=generate_reviews(40), **arguments)
+    trainer.train()
+    errors = get_logged_values(trainer, f"eval_{metric_name.removeprefix('eval_')}")
+    assert trainer.state.best_metric == min(errors) < max(errors)
 
 
 def test_lora_trains_the_new_modules_saves_reloads_and_merges(trained, tmp_path):

@@ -22,8 +22,8 @@ Replay = Callable[[], dict[str, Tensor]]
 
 # Where torch does not report them, the kernels that need no special instructions are used.
 _CPU_CAPABILITIES: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-# torch's default library, MKL, leaves AVX-512 unused on AMD's CPUs, so oneDNN replaces it there.
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# torch's default library, MKL, leaves AVX-512 unused on AMD's CPUs, so oneDNN's private operator replaces it there.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _CACHE_LINE_SIZE = 64
 # Up to this many rows, a matrix multiplication is bound by reading the weights.
 _MAX_MEMORY_BOUND_ROWS = 64
@@ -345,9 +345,14 @@ class GraphCache:
     def capture(self, function: Callable[[], Output]) -> tuple[torch.cuda.CUDAGraph, Output]:
         """Records `function` without running it. Its outputs are valid from a replay until that of another graph."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            outputs = function()
-        return graph, outputs
+        # A nested autocast, such as accelerate's, caches its casts of the weights. The graph must not read those of an
+        # earlier call, and no later call may read the graph's, which are recorded but not computed.
+        torch.clear_autocast_cache()
+        try:
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                return graph, function()
+        finally:
+            torch.clear_autocast_cache()
 
     def _add_graph(
         self,
