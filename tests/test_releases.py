@@ -41,7 +41,8 @@ data, bart = sys.argv[1:]
 assert main(["prepare", data, "--output_dir", "prepared"]) == 0
 flags = ["--max_steps", "40", "--learning_rate", "5e-3", "--bf16", "false", "--max_eval_samples", "0"]
 assert main(["train", "prepared", "--output_dir", "run", "--model_name_or_path", bart, *flags]) == 0
-assert main(["summarize", "run", data, "--history", "prepared", "--dtype", "float32", "--output", "summaries.jsonl"]) == 0
+flags = ["--history", "prepared", "--dtype", "float32", "--output", "summaries.jsonl"]
+assert main(["summarize", "run", data, *flags]) == 0
 model = HHRRSForConditionalGeneration.from_pretrained("run")
 summarize = HHRRSPipeline(model, history=ReviewTable(load_reviews("prepared", "train")))
 print(json.dumps(summarize(load_reviews("prepared", "test"))))

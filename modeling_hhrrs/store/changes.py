@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -182,6 +182,10 @@ class ChangedExport:
 
     def _write_change(self, replaced: Sequence[_Match], review: Review | None, identities: Sequence[Identity]) -> None:
         """Writes one record of `review`, which takes over the rows, identities and versions of the `replaced`."""
+        # An earlier write for the same request may have taken a row, since it takes all rows with its id.
+        replaced = list(
+            dict.fromkeys(match if match.row is None else self._resolve_row(match.row) for match in replaced)
+        )
         keys = [match.key for match in replaced if match.key is not None]
         earlier_changes = list(map(self._get_change, keys))
         new_rows = [match.row for match in replaced if match.row is not None]
@@ -267,9 +271,12 @@ class ChangedExport:
         def compute_distance(row: int) -> tuple[bool, float]:
             return matches[row].summary not in summaries, abs((matches[row].timestamp or 0) - timestamp)
 
-        # A row that is known to be another review is, if possible, one that already has an owner.
+        def is_likely_own(row: int) -> tuple[bool, bool]:
+            return row not in self._owner_keys, matches[row].customer == change.identities[0].customer
+
+        # Several rows can have one digest, so the least likely of them are taken as the known other reviews.
         other_rows, rows = Counter(change.other_rows), []
-        for row in sorted(matches, key=lambda row: row not in self._owner_keys):
+        for row in sorted(matches, key=is_likely_own):
             if other_rows[digest := _digest_row(matches[row])]:
                 other_rows[digest] -= 1
             elif row not in self._owner_keys:

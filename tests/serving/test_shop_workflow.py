@@ -9,6 +9,7 @@ import subprocess
 from support.factories import ROOT, generate_reviews
 
 COLUMNS = {
+    "review_id": "Review ID",
     "customer_id": "Buyer",
     "product_id": "sku",
     "time": "date",
@@ -29,7 +30,7 @@ def list_documented_commands():
 
 
 def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, start_server, bart, tmp_path, monkeypatch):
-    reviews = generate_reviews(700)
+    reviews = [review | {"review_id": f"r{index}"} for index, review in enumerate(generate_reviews(700))]
     for index in range(0, 600, 30):
         reviews[index] |= {"customer_id": "bob", "summary": "Five Stars" if index % 60 else ""}
     write_export(tmp_path / "export.csv", reviews[:600])

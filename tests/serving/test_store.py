@@ -47,7 +47,7 @@ def path(tmp_path):
     return tmp_path / "store.sqlite"
 
 
-@settings(max_examples=int(__import__("os").environ.get("N", 60)))
+@settings(max_examples=60)
 @given(st.lists(review_strategy, max_size=8), st.lists(change_strategy, min_size=1, max_size=6))
 def test_reopened_store_reproduces_the_table(tmp_path_factory, history, changes):
     path = tmp_path_factory.mktemp("store") / "store.sqlite"

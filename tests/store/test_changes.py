@@ -114,6 +114,15 @@ def test_two_guests_reviews_stay_apart_under_repeated_requests(path, differences
     assert list_after_restart(path, [first, second], field) == [second[field]]
 
 
+def test_a_review_that_an_export_repeats_under_each_variant_is_deleted_by_its_id(path):
+    export = [create_review("ann", "Loud", product_id=name, review_id="r1") for name in ("mug", "amp")]
+    with open_store(path, export) as store:
+        store.delete_reviews([clean_query({"review_id": "r1"})])
+        assert store.table.list_ids("product") == []
+        store.add_reviews(export[1:])
+    assert list_after_restart(path, export) == ["Loud"]
+
+
 def test_a_repeated_deletion_by_title_spares_the_other_guest(path):
     export = [create_review(None, "Good", summary=summary) for summary in ("Hers", "His")]
     with open_store(path, export) as store:
@@ -249,7 +258,7 @@ class Shop:
         )
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 4))))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("exports_ids", [False, True])
 @pytest.mark.parametrize("sends_ids", [False, True])
 def test_store_agrees_with_a_dict_over_restarts_on_newer_exports(path, seed, exports_ids, sends_ids):
