@@ -38,7 +38,7 @@ def fit_summary_statistics(
     statistics: SummaryStatistics, tokenizer: PreTrainedTokenizerBase, reviews: pa.Table
 ) -> None:
     """Adds `reviews`, at least one of which has a summary, to what `statistics` already hold."""
-    ordinary_word_ids = _index_vocabulary(statistics, tokenizer)
+    ordinary_hashes = _index_vocabulary(statistics, tokenizer)
     reviews = reviews.filter(pc.is_valid(reviews["summary"]))
     reviews = reviews.take(np.random.default_rng(0).permutation(len(reviews))[:_MAX_SUMMARY_COUNT])
     summaries, ratings, customer_ids = (reviews[name].to_pylist() for name in ("summary", "rating", "customer_id"))
@@ -48,14 +48,14 @@ def fit_summary_statistics(
         texts=reviews["copy_digest"].to_numpy(),
         summaries=statistics.compute_text_hashes(token_ids).numpy(),
     )
-    is_shared_word = _get_shared_word_mask(statistics, token_ids, sources, ordinary_word_ids)
+    is_shared_word = _get_shared_word_mask(statistics, token_ids, sources, ordinary_hashes)
     _count_ngrams(statistics, token_ids, is_shared_word, sources)
     _fit_polarity(statistics, token_ids, is_shared_word, sources, np.array([rating or 0 for rating in ratings]))
     texts = reviews["text"][:_MAX_TEXT_COUNT].to_pylist()
     _find_names(statistics, texts, sources)
     if statistics.config.copy_weight:
         text_ids = _tokenize(tokenizer, texts, _MAX_TEXT_TOKENS)
-        text_mask = _get_shared_word_mask(statistics, text_ids, sources, ordinary_word_ids)
+        text_mask = _get_shared_word_mask(statistics, text_ids, sources, ordinary_hashes)
         _count_copies(statistics, statistics.word_ids[text_ids] * text_mask, token_ids[: len(texts)])
 
 
@@ -66,7 +66,7 @@ def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: 
 
 
 def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
-    """Fills the buffers that depend on the tokenizer alone, and returns the word ids of the ordinary words.
+    """Fills the buffers that depend on the tokenizer alone, and returns the hashes of the ordinary words.
 
     A BPE vocabulary lists frequent tokens first, so a word whose first token is in lower case is not a name.
     """
@@ -76,7 +76,7 @@ def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokeni
     )
     first_ids = {"": 0}
     word_ids, token_hashes = [], []
-    is_lower_case: dict[int, bool] = {}  # by word id, for its first token that begins a word
+    is_lower_case: dict[str, bool] = {}  # for each word, its first token that begins with a space
     for token_id, text in enumerate(texts):
         word = "".join(filter(str.isalnum, text.casefold()))
         if "\ufffd" in text:  # part of a character's bytes, which stands for itself
@@ -84,11 +84,11 @@ def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokeni
         word_ids.append(first_ids.setdefault(word, token_id))
         token_hashes.append(_compute_word_hash(word) | len(word) << HASH_BITS)
         if _ORDINARY_WORD.fullmatch(text):
-            is_lower_case.setdefault(word_ids[-1], text.islower())
+            is_lower_case.setdefault(word, text.islower())
     statistics.word_ids[:token_count] = torch.tensor(word_ids)
     statistics.token_hashes[:token_count] = torch.tensor(token_hashes)
     statistics.starts_word[:token_count] = torch.tensor([text.startswith(" ") for text in texts])
-    return torch.tensor([word_id for word_id in is_lower_case if is_lower_case[word_id]], dtype=torch.long)
+    return torch.tensor([_compute_word_hash(word) for word in is_lower_case if is_lower_case[word]], dtype=torch.long)
 
 
 @cache
@@ -124,7 +124,7 @@ def _get_shared_mask(keys: torch.Tensor, sources: _Sources) -> torch.Tensor:
 
 
 def _get_shared_word_mask(
-    statistics: SummaryStatistics, token_ids: torch.Tensor, sources: _Sources, ordinary_word_ids: torch.Tensor
+    statistics: SummaryStatistics, token_ids: torch.Tensor, sources: _Sources, ordinary_hashes: torch.Tensor
 ) -> torch.Tensor:
     """Which tokens (reviews, tokens) are of a shared word, or of an ordinary word in `MIN_CUSTOMER_COUNT` reviews.
 
@@ -132,8 +132,11 @@ def _get_shared_word_mask(
     """
     word_ids = statistics.word_ids[token_ids]
     is_boundary = statistics.starts_word[token_ids] | (word_ids == 0)
-    is_complete_word = (is_boundary | (word_ids.roll(1, -1) == 0)) & is_boundary.roll(-1, -1)
-    rows, columns = (is_complete_word & torch.isin(word_ids, ordinary_word_ids)).numpy().nonzero()
+    # A word that is capitalised, or that begins the text, often has several tokens. Its last one has its hash.
+    positions = torch.arange(token_ids.shape[1])
+    end_indices = torch.where(is_boundary.roll(-1, -1), positions, positions[-1]).flip(-1).cummin(-1).values.flip(-1)
+    word_hashes = statistics.compute_word_hashes(token_ids).gather(1, end_indices)
+    rows, columns = (torch.isin(word_hashes, ordinary_hashes) & (word_ids > 0)).numpy().nonzero()
     shared_ids = _find_shared_keys(word_ids.numpy()[rows, columns], sources.summaries[rows], sources.texts[rows])
     return _get_shared_mask(word_ids, sources) | torch.isin(word_ids, torch.from_numpy(shared_ids))
 
