@@ -92,6 +92,7 @@ class HHRRSConfig(BartConfig):
         data_split: The settings by which the training data were split, so that evaluation can repeat the split.
         data_columns: The `--columns` mapping that the model was trained with. Prediction applies it to files that have
             those columns.
+        languages: The language codes for the model card, or None if they are unknown.
         has_summary_statistics: Whether the checkpoint holds fitted summary statistics.
         has_outdated_statistics: Whether those were fitted in format version 4 or 5, so that they must not be published.
         has_unrecorded_training: Whether another trainer than `HHRRSTrainer` has trained the weights, so that the
@@ -159,6 +160,7 @@ class HHRRSConfig(BartConfig):
     num_products: int = 0
     data_split: dict | None = None
     data_columns: str | None = None
+    languages: list[str] | None = None
     has_summary_statistics: bool = False
     has_outdated_statistics: bool = False
     has_unrecorded_training: bool = False

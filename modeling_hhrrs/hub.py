@@ -319,7 +319,7 @@ and counts of ordinary words.
 
 ## Limits
 
-English only. A summary can misstate its review, or repeat words from the histories that it is given.
+A summary can misstate its review, or repeat words from the histories that it is given.
 
 ## Citation
 
@@ -338,7 +338,6 @@ This is an independent implementation, reconstructed from the paper's prose.
 # With `CARD_FOOTER`, the card of weights whose training results are unknown.
 _MINIMAL_CARD_HEADER = """---
 library_name: transformers
-language: en
 tags: [hhrrs, custom_code]
 ---
 
@@ -414,6 +413,8 @@ def build_card(
         if source and _FRONT_MATTER.match(source) and not is_card_edited(source):
             metadata = ModelCard(source, ignore_metadata_errors=True).data.to_dict()
             tags += [tag for tag in metadata.get("tags", ()) if not tag.startswith("base_model:")]
+            if "language" in result.data.to_dict() or _CARD_STAMP.search(source):  # it describes those weights
+                metadata.pop("language", None)
             for key in sorted(metadata.keys() - _MODEL_METADATA):
                 result.data[key] = metadata[key]
     result.data["tags"] = list(dict.fromkeys(tags))

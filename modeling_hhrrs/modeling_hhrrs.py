@@ -204,6 +204,8 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
     use_cuda_graphs = False
     # Set by `HHRRSTrainer`, which records the training reviews and fits the state that depends on them.
     is_training_recorded = False
+    # Whether `config.has_unrecorded_training` is set only because an adapter was added, which may have been trained.
+    is_recorded_before_adapter = False
     summary_statistics: SummaryStatistics | None
 
     if TYPE_CHECKING:
@@ -237,7 +239,9 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
 
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
         if name == "peft_config":  # PEFT sets it when it adds an adapter, which may later be merged without a trace
-            self.discard_fitted_state()
+            was_recorded = not self.config.has_unrecorded_training
+            self._mark_unrecorded_training()
+            self.is_recorded_before_adapter = was_recorded
         super().__setattr__(name, cast(Tensor, value))
 
     def train(self, mode: bool = True) -> Self:
@@ -250,8 +254,9 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
         self.summary_statistics = statistics
         self.config.has_summary_statistics = statistics is not None
 
-    def discard_fitted_state(self) -> None:
+    def _mark_unrecorded_training(self, *hook_arguments: object) -> None:
         """Deletes the summary statistics, the confidence and the rating prior, which other weights would not fit."""
+        self.config.has_unrecorded_training, self.is_recorded_before_adapter = True, False
         self.set_summary_statistics(None)
         self.config.confidence_weights = self.config.confidence_coverage = self.config.rating_prior = None
         self.config.is_rating_only = False
@@ -340,8 +345,7 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
         if labels is not None and any(isinstance(value, Cache) and value.get_seq_length() for value in kwargs.values()):
             raise UserInputError(f"labels cannot follow a filled cache. {PROMPT_LEARNING_MESSAGE}")
         if self.training and torch.is_grad_enabled() and not self.is_training_recorded:
-            self.config.has_unrecorded_training = True
-            self.discard_fitted_state()
+            self._mark_unrecorded_training()
         encoder_inputs = {
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -421,6 +425,8 @@ class HHRRSForConditionalGeneration(CheckpointMixin, BartForConditionalGeneratio
             counts = self.count_loss_terms(batch)
             sums = self._compute_loss_sums(loss_inputs) * (counts > 0)
             loss = self.combine_losses(sums.sum(0) / counts.sum(0).clamp(min=1))
+            if loss.requires_grad and not (self.training or self.is_training_recorded or torch.compiler.is_compiling()):
+                loss.register_hook(self._mark_unrecorded_training)  # a loop that never calls `train()`
         cache_field: dict[str, Any] = {name: value for name, value in decoded.items() if isinstance(value, Cache)}
         return HHRRSOutput(
             loss=loss,

@@ -36,6 +36,7 @@ TOKEN_SIZE = TOKEN_DTYPE.itemsize
 _CHARACTERS_PER_TOKEN = 32
 # <s>, one token and </s>.
 _MIN_TEXT_LENGTH = 3
+_MAX_CHARACTER_BYTES = 4
 
 
 @dataclass(slots=True)
@@ -387,11 +388,20 @@ class HHRRSProcessor(ProcessorMixin):
             verbose=False,
         )
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        return [array(TOKEN_DTYPE.char, [bos, *ids[: length - 2], eos]).tobytes() for ids in encoded["input_ids"]]
+        rows = (self._truncate(ids, length - 2, text) for ids, text in zip(encoded["input_ids"], texts, strict=True))
+        return [array(TOKEN_DTYPE.char, [bos, *ids, eos]).tobytes() for ids in rows]
+
+    def _truncate(self, token_ids: list[int], count: int, text: str) -> list[int]:
+        """At most `count` of the tokens of `text`, which do not end inside a character of several bytes."""
+        if len(token_ids) > count and not text.isascii():
+            while count > 1 and "\ufffd" in self.tokenizer.decode(token_ids[:count][-_MAX_CHARACTER_BYTES:])[-1:]:
+                count -= 1
+        return token_ids[:count]
 
     def decode_summaries(self, tokens: Tensor | np.ndarray) -> list[str]:
         """The text of generated summaries (summaries, tokens)."""
-        return [text.strip() for text in self.tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)]
+        texts = self.tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
+        return [text.rstrip("\ufffd").strip() for text in texts]  # `max_length` can end a summary inside a character
 
     def to_dict(self) -> dict[str, object]:
         # The base class deep-copies every attribute, which would include an attached table of reviews.

@@ -37,6 +37,7 @@ class Review(TypedDict):
     review_id: NotRequired[str]
     # Digests of the customer's other names in an export, such as an e-mail address, by which an erasure finds it.
     customer_aliases: NotRequired[list[int]]
+    shared_name: NotRequired[str]  # the export's customer, where the reader took it for no id
     customer_history: NotRequired[list["Review"]]
     product_history: NotRequired[list["Review"]]
 

@@ -148,3 +148,12 @@ def test_a_looked_up_rating_outside_the_scale_is_refused(processor):
 def test_a_setting_below_its_minimum_is_refused_by_name(processor, name, value):
     with pytest.raises(UserInputError, match=f"{name} must be at least {value + 1}, got {value}"):
         type(processor)(processor.tokenizer, **{name: value})
+
+
+@pytest.mark.parametrize("max_summary_length", range(5, 12))
+def test_a_text_is_never_cut_inside_a_character(bart, max_summary_length):
+    title = "音が静かで使いやすい"
+    processor = create_model(bart, max_summary_length=max_summary_length).processor
+    labels = processor({"text": "a", "summary": title})["labels"]
+    assert title.startswith(processor.decode(labels[0], skip_special_tokens=True))
+    assert max_summary_length - 3 < labels.shape[1] <= max_summary_length

@@ -68,7 +68,8 @@ def release_runs(bart, data, tmp_path_factory):
 
 
 def select_keys(rows, keys):
-    return [{key: row[key] for key in keys} for row in rows]
+    """Past releases kept the incomplete character at the end of a truncated summary."""
+    return [{key: str(row[key]).rstrip("\ufffd").strip() for key in keys} for row in rows]
 
 
 @pytest.mark.parametrize("commit", RELEASES)

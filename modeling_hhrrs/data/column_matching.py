@@ -1,59 +1,22 @@
 """Chooses the column of each field, by the columns' names and a sample of their values."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from ..reviews import FIELDS, HISTORY_FIELDS, FieldName, UserInputError
-from .column_values import (
-    KeyPath,
-    Row,
-    fits_field,
-    format_key_path,
-    get_rating,
-    get_value,
-    is_first_name,
-    is_majority,
-    is_missing,
-    iterate_key_paths,
-)
-from .columns import NameMatch, format_columns_flag, match_name, normalize_name
+from ..reviews import COLUMN_FIELDS, FIELDS, HISTORY_FIELDS, FieldName, UserInputError
+from .column_contents import contains_parts, contains_titles, describes_product, holds_roles, repeats_across_ratings
+from .column_values import fits_field, get_rating, is_first_name, is_majority
+from .columns import JOIN_SEPARATOR, NameMatch, format_columns_flag, match_name, normalize_name
 from .dates import is_number
+from .sample import Sample
+from .text_parts import find_part_pair
 
 MAX_CANDIDATE_COLUMNS = 200
-_MAX_LISTED_COLUMNS = 100
+# The choice of a title or a customer depends on the text, the product and the rating, so those come first.
+_MATCHING_ORDER: tuple[FieldName, ...] = ("text", "product_id", "rating", "summary", "customer_id", "time")
 _MIN_DISTINCT_ID_FRACTION = 0.9  # an export can hold two versions of an edited review
 # A column with one of these names is read whatever its values are, so that an invalid value is reported with its line.
 _UNCONDITIONAL_NAMES = frozenset(map(normalize_name, (*FIELDS, "date", "timestamp")))
-
-
-class Sample:
-    """The first rows of a file, by column. A nested column is named by its keys, joined with dots."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = rows
-        paths = dict.fromkeys(path for row in rows for path in iterate_key_paths(row))
-        self.paths: dict[str, KeyPath] = {format_key_path(path): path for path in paths}
-
-    def get_values(self, name: str) -> list[object]:
-        """One value for each row."""
-        return [get_value(row, self.paths[name]) for row in self.rows]
-
-    def get_present_values(self, name: str, field: FieldName) -> list[object]:
-        return [value for value in self.get_values(name) if value is not None and not is_missing(value, field)]
-
-    def find_column(self, name: str) -> str | None:
-        """The column with this name or else, if it is unique, the one that differs in letter case and separators."""
-        if name in self.paths:
-            return name
-        normalized = normalize_name(name)
-        matches = [column for column in self.paths if normalize_name(column) == normalized]
-        return matches[0] if len(matches) == 1 else None
-
-    def format_names(self) -> str:
-        names = list(self.paths)
-        listed = ", ".join(map(repr, names[:_MAX_LISTED_COLUMNS]))
-        omitted_count = len(names) - _MAX_LISTED_COLUMNS
-        return f"{listed} and {omitted_count:,} more" if omitted_count > 0 else listed
 
 
 @dataclass
@@ -80,7 +43,7 @@ def select_applicable_columns(columns: Mapping[str, str], sample: Sample, keep_d
 
 
 def match_columns(
-    sample: Sample, explicit_columns: Mapping[str, str], required: Iterable[str], previous_columns: Mapping[str, str]
+    sample: Sample, explicit_columns: Mapping[str, str], required: Collection[str], previous_columns: Mapping[str, str]
 ) -> dict[str, str]:
     """The column of each field that `sample` has.
 
@@ -96,20 +59,24 @@ def match_columns(
             continue
         if (column := sample.find_column(name)) is None:
             raise UserInputError(f"there is no column {name!r} for {field}; the columns are {sample.format_names()}")
+        if field != "text" and column not in sample.paths:
+            raise UserInputError(f"only the text can join several columns, got {field}={name}")
         columns[field] = column
 
-    matches = {name: match for name in sample.paths if name not in columns.values() and (match := match_name(name))}
+    matches = {name: match for name in sample.list_unused_columns(columns) if (match := match_name(name))}
     check_candidate_count(len(matches))
     matches = _drop_reply_columns(matches)
-    for field in FIELDS:
+    for field in _MATCHING_ORDER:
         if field not in explicit_columns:
             candidates = [
                 _Candidate(name, match, sample.get_present_values(name, field))
                 for name, match in matches.items()
-                if match.field == field
+                if match.field == field and not holds_other_content(sample, columns, name, match)
             ]
             if column := _choose_column(field, candidates, previous_columns.get(field)):
                 columns[field] = column
+    if "text" not in explicit_columns and (column := _complete_text_column(sample, matches, columns)):
+        columns["text"] = column
     if "review_id" not in explicit_columns and (column := _choose_review_id_column(sample, matches, columns)):
         columns["review_id"] = column
 
@@ -122,7 +89,51 @@ def match_columns(
             )
     if not {"text", "summary"} & explicit_columns.keys():
         _check_text_and_summary_order(sample, columns)
-    return columns
+    if "summary" in required and "text" not in explicit_columns and has_titles_in_texts(sample, columns):
+        raise UserInputError(
+            f"nearly every text in {columns['text']!r} contains its title from {columns['summary']!r}, so a model "
+            f"would learn to copy; name a column without it as --columns text=NAME, or pass "
+            f"{format_columns_flag(text=columns['text'])} to use it as it is"
+        )
+    return {field: columns[field] for field in (*COLUMN_FIELDS, *HISTORY_FIELDS) if field in columns}
+
+
+def holds_other_content(sample: Sample, columns: Mapping[str, str], name: str, match: NameMatch) -> bool:
+    """Whether a column that is named like a title or a customer describes the product, or holds job titles."""
+    if name == match.field:
+        return False
+    if match.field == "summary":
+        return describes_product(sample, columns, name) or (
+            match.terms == {"title"} and repeats_across_ratings(sample, columns, name)
+        )
+    is_name_column = _may_hold_personal_names(match)
+    return is_name_column and (describes_product(sample, columns, name) or holds_roles(sample, name))
+
+
+def has_titles_in_texts(sample: Sample, columns: Mapping[str, str]) -> bool:
+    return "text" in columns and "summary" in columns and contains_titles(sample, columns["text"], columns["summary"])
+
+
+def _complete_text_column(sample: Sample, matches: Mapping[str, NameMatch], columns: Mapping[str, str]) -> str | None:
+    """The text's column joined with any positive and negative parts, or the other columns if it contains the title."""
+    main_column = columns.get("text")
+    part_columns = find_part_pair(sample.list_unused_columns(columns))
+    part_values = [value for name in part_columns for value in sample.get_present_values(name, "text")]
+    if not is_majority(lambda value: isinstance(value, list) or fits_field([value], "text"), part_values):
+        part_columns = []  # counts of votes, or empty
+    if main_column is None:
+        return JOIN_SEPARATOR.join(part_columns) or None
+    if not has_titles_in_texts(sample, columns):
+        if not part_columns or contains_parts(sample, main_column, part_columns):
+            return main_column
+        return JOIN_SEPARATOR.join([main_column, *part_columns])
+    other_columns = [
+        name
+        for name, match in matches.items()
+        if match.field == "text" and name != main_column and contains_parts(sample, main_column, [name])
+        if not contains_titles(sample, name, columns["summary"])
+    ]
+    return JOIN_SEPARATOR.join([*other_columns[:1], *part_columns]) or main_column
 
 
 def check_candidate_count(candidate_count: int) -> None:
@@ -139,11 +150,13 @@ def holds_personal_names(sample: Sample, name: str) -> bool:
         return False
     if match.terms & {"name", "nickname"}:
         return True
-    return is_majority(is_first_name, sample.get_present_values(name, "customer_id"))
+    return is_majority(
+        lambda value: is_first_name(value) and not str(value).islower(), sample.get_present_values(name, "customer_id")
+    )
 
 
 def _may_hold_personal_names(match: NameMatch) -> bool:
-    return match.field == "customer_id" and not match.terms & {"id", "code", "email"}
+    return match.field == "customer_id" and not match.is_opaque_id
 
 
 def _drop_reply_columns(matches: dict[str, NameMatch]) -> dict[str, NameMatch]:

@@ -74,7 +74,8 @@ def get_rating(value: object) -> float | None:
 
 
 def is_first_name(value: object) -> bool:
-    return isinstance(value, str) and value.lstrip()[:1].isupper() and bool(_FIRST_NAME.fullmatch(value.strip()))
+    """In a script without letter case, one word is usually a full name."""
+    return isinstance(value, str) and value.lower() != value.upper() and bool(_FIRST_NAME.fullmatch(value.strip()))
 
 
 def is_flag(value: object) -> bool:

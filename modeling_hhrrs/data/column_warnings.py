@@ -1,13 +1,16 @@
 """Warnings about the result of `match_columns`: a field that may have been missed, or taken from the wrong column."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 from ..reviews import FieldName
-from .column_matching import MAX_CANDIDATE_COLUMNS, Sample
-from .column_values import fits_field, get_rating, is_flag, is_majority, is_missing, is_written_title
+from .column_contents import describes_product
+from .column_matching import MAX_CANDIDATE_COLUMNS, has_titles_in_texts, holds_other_content
+from .column_values import fits_field, get_rating, is_flag, is_majority
 from .columns import format_columns_flag, match_name, split_terms
 from .dates import is_number
+from .sample import Sample
 
 _SUGGESTED_FIELDS: tuple[FieldName, ...] = ("customer_id", "product_id", "rating", "time")
 _MAX_SUGGESTIONS = 3
@@ -17,12 +20,12 @@ _UNRELATED_TERMS = frozenset(
         *("reply", "replied", "response", "developer", "owner", "seller", "predicted", "balanced", "sentiment"),
         *("count", "total", "average", "avg", "helpful", "helpfulness", "vote", "votes", "likes", "upvotes"),
         *("price", "quantity", "index", "unnamed", "column", "order", "transaction", "reference", "first", "last"),
+        *("locale", "language", "country", "city"),
     }
 )
 _CUSTOMER_TERMS = frozenset({"customer", "username", "nickname", "email"})
 _PRODUCT_TERMS = frozenset({"product", "category", "asin", "sku", "brand", "company", "store", "shop"})
 _ID_TERMS = frozenset({"id", "code", "name", "handle", "title"})
-_MIN_REPEATED_ROWS = 5
 
 
 def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fields: Collection[str]) -> Iterator[str]:
@@ -32,7 +35,16 @@ def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fi
         columns: The result of `match_columns`.
         explicit_fields: The fields whose column the user chose or disabled. They get no warning.
     """
-    unused_names = list(islice((name for name in sample.paths if name not in columns.values()), MAX_CANDIDATE_COLUMNS))
+    unused_names = []
+    for name in sample.list_unused_columns(columns)[:MAX_CANDIDATE_COLUMNS]:
+        if (match := match_name(name)) is None or not holds_other_content(sample, columns, name, match):
+            unused_names.append(name)
+        elif match.field not in (*columns, *explicit_fields):
+            yield (
+                f"The column {name!r} is not read as {match.field}, since it describes the product or a role. "
+                f"To use it, pass {format_columns_flag(**{match.field: name})}."
+            )
+
     for field in _SUGGESTED_FIELDS:
         if field in explicit_fields or (field in columns and sample.get_present_values(columns[field], field)):
             continue
@@ -41,10 +53,10 @@ def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fi
             flags = " or ".join(format_columns_flag(**{field: name}) for name in names)
             listed = " or ".join(map(repr, names))
             yield f"No column is read as {field}, but {listed} may hold it. To use it, pass {flags}."
-        elif name := next((name for name in unused_names if _has_unreadable_values(sample, name, field)), None):
+        elif column := next((name for name in unused_names if _has_unreadable_values(sample, name, field)), None):
             yield (
-                f"No column is read as {field}: the values of {name!r} are not valid for it. "
-                f"To see why, pass {format_columns_flag(**{field: name})}."
+                f"No column is read as {field}: the values of {column!r} are not valid for it. "
+                f"To see why, pass {format_columns_flag(**{field: column})}."
             )
 
     if "rating" in columns and "rating" not in explicit_fields:
@@ -55,12 +67,35 @@ def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fi
                 "To choose, pass --columns rating=NAME."
             )
 
-    for field in ("text", "summary", "customer_id"):
-        if field in columns and field not in explicit_fields and describes_product(sample, columns, field):
+    if "customer_id" in columns and "customer_id" not in explicit_fields:
+        yield from _find_sparse_customer_warning(sample, columns["customer_id"], unused_names)
+
+    if "text" in columns and "text" not in explicit_fields:
+        if describes_product(sample, columns, columns["text"]):
             yield (
-                f"The column {columns[field]!r} is read as {field}, but it has one value for each product, so it may "
-                f"describe the product. If it does, pass --columns {field}=NAME, where NAME may be empty."
+                f"The column {columns['text']!r} is read as text, but it has one value for each product, so it may "
+                "describe the product. If it does, pass --columns text=NAME."
             )
+        elif has_titles_in_texts(sample, columns):
+            yield f"Nearly every text in {columns['text']!r} contains its title, which inflates every score."
+
+
+def _find_sparse_customer_warning(sample: Sample, customer_column: str, unused_names: Sequence[str]) -> Iterator[str]:
+    """Yields a sentence if other columns name over twice as many reviews' customers."""
+    value_count = len(sample.get_present_values(customer_column, "customer_id"))
+    names = [
+        name
+        for name in (unused_names if 0 < 2 * value_count < len(sample.rows) else ())
+        if len(sample.get_present_values(name, "customer_id")) > 2 * value_count
+        and _resembles_field(sample, name, "customer_id")
+        and ((match := match_name(name)) is None or match.field == "customer_id")
+    ][:_MAX_SUGGESTIONS]
+    if names:
+        yield (
+            f"The column {customer_column!r} is read as customer_id, but it has a value in only {value_count:,} of the "
+            f"first {len(sample.rows):,} rows. To use another, pass "
+            f"{' or '.join(format_columns_flag(customer_id=name) for name in names)}."
+        )
 
 
 def find_disabled_column_warnings(sample: Sample, disabled_fields: Collection[str]) -> Iterator[str]:
@@ -76,7 +111,7 @@ def find_disabled_column_warnings(sample: Sample, disabled_fields: Collection[st
 
 def list_possible_summary_columns(sample: Sample, columns: Mapping[str, str]) -> list[str]:
     """The columns that `columns` leaves unused, and that hold text which is not of another field by its name."""
-    matches = {name: match_name(name) for name in sample.paths if name not in columns.values()}
+    matches = {name: match_name(name) for name in sample.list_unused_columns(columns)}
     return [
         name
         for name, match in matches.items()
@@ -90,7 +125,8 @@ def _has_unreadable_values(sample: Sample, name: str, field: FieldName) -> bool:
     match = match_name(name)
     if match is None or match.field != field:
         return False
-    return any(not is_flag(value) for value in sample.get_present_values(name, field))
+    values = sample.get_present_values(name, field)
+    return not fits_field(values, field) and not all(map(is_flag, values))
 
 
 def _is_unreadable_rating(value: object) -> bool:
@@ -125,6 +161,8 @@ def _resembles_id(terms: Sequence[str], values: Sequence[object], field: FieldNa
     if own_terms.intersection(terms):
         # "Reviewer Language" and "Product Category" end in an attribute.
         return terms[-1] in _ID_TERMS or terms[-1] in own_terms
+    if terms == ["name"]:
+        return _holds_people(values) == (field == "customer_id")
     if other_terms.intersection(terms) or terms[-1] not in _ID_TERMS - {"code", "title"}:
         return False
     # A review's own id never repeats.
@@ -132,16 +170,7 @@ def _resembles_id(terms: Sequence[str], values: Sequence[object], field: FieldNa
     return not is_review_id or 2 * len(set(map(str, values))) <= len(values)
 
 
-def describes_product(sample: Sample, columns: Mapping[str, str], field: FieldName) -> bool:
-    """Whether the column of `field` is one-to-one with the products, over several reviews of a product."""
-    if "product_id" not in columns:
-        return False
-    pairs = [
-        (str(product), str(value))
-        for product, value in zip(
-            sample.get_values(columns["product_id"]), sample.get_values(columns[field]), strict=True
-        )
-        if not is_missing(product, "product_id") and is_written_title(value)
-    ]
-    distinct_counts = {len(set(pairs)), len({product for product, _ in pairs}), len({value for _, value in pairs})}
-    return len(distinct_counts) == 1 and len(pairs) >= max(2 * len(set(pairs)), _MIN_REPEATED_ROWS)
+def _holds_people(values: Sequence[object]) -> bool:
+    """Whether the values of a column "name" are short, have no digits and seldom repeat, unlike products' names."""
+    is_short = is_majority(lambda value: len(str(value).split()) <= 3 and not re.search(r"\d", str(value)), values)
+    return is_short and 3 * len(set(map(str, values))) > len(values)

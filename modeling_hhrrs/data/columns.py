@@ -28,6 +28,7 @@ _SPELLINGS = {
     "email": "email emailaddress",
     "id": "id uuid guid identifier",
     "code": "code number no key",
+    "reference": "reference ref",
     "handle": "handle slug",
     "product": "product item movie film business listing",
     "category": "app book clothing course drug game hotel offering package property recipe restaurant "
@@ -43,7 +44,8 @@ _SPELLINGS = {
     "utc": "utc gmt unix epoch millis",
     "created": "created create creation submit submitted submission written reviewed",
     "published": "published publish publication posted added",
-    "optional": "of and since full long detailed original raw given info external",
+    "updated": "updated",
+    "optional": "of and since full long detailed original raw given info external abstract",
 }
 # For each field, its sets of terms by descending priority. Two columns of equal priority are ambiguous.
 # Any set also matches with "review", "comment" or "feedback" added. A name with an unlisted word matches nothing, so
@@ -59,7 +61,7 @@ _PRIORITIES: dict[FieldName, list[str]] = {
         "comment customer email",  # WooCommerce, whose user_id is 0 for guests
         "customer id",
         "email, customer email",
-        "customer code",
+        "customer code, customer reference",
         "customer, username, customer username, customer handle, created by, published by",
         "customer name, nickname, customer nickname",
     ],
@@ -68,7 +70,7 @@ _PRIORITIES: dict[FieldName, list[str]] = {
         "product id, asin, product asin",
         "sku, product sku",
         "category id, page id",
-        "handle, product handle, product code, category code, barcode, product barcode",
+        "handle, product handle, product code, product reference, category code, barcode, product barcode",
         "product, product name, product title",
         "category, category name, category title",
         "product url, category url",
@@ -79,6 +81,7 @@ _PRIORITIES: dict[FieldName, list[str]] = {
         "created, created date, created at",
         "published, published date, published at, published at date, published date utc, published at utc",
         "at, rating date",
+        "updated",  # Atom
     ],
     "review_id": ["review id", "review code", "comment id, feedback id"],
 }
@@ -93,6 +96,18 @@ _REVIEW_TERMS = frozenset({"review", "comment", "feedback"})
 _SCALE_SUFFIX = re.compile(r"(?:outof|1to|1)(?:5|10|100)$")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _MAX_NAME_LENGTH = 64
+JOIN_SEPARATOR = "+"
+# The words that name the positive and the negative part of a text.
+PART_PAIRS = [
+    ("positive", "negative"),
+    ("positives", "negatives"),
+    ("pros", "cons"),
+    ("liked", "disliked"),
+    ("likes", "dislikes"),
+    ("advantages", "disadvantages"),
+    ("strengths", "weaknesses"),
+]
+_PART_WORDS = [word for pair in PART_PAIRS for word in pair]
 
 
 class NameMatch(NamedTuple):
@@ -100,12 +115,18 @@ class NameMatch(NamedTuple):
     priority: tuple[int, bool]  # the lowest wins; the flag is set if the name has optional words
     terms: frozenset[str]
 
+    @property
+    def is_opaque_id(self) -> bool:
+        """Whether the name denotes values that one customer alone has, unlike people's names."""
+        return bool(self.terms & {"id", "code", "reference", "email"})
+
 
 def normalize_name(name: object) -> str:
     """`name` in lower case, without separators."""
     return re.sub(r"[\W_]", "", str(name).lower())
 
 
+@lru_cache(maxsize=4096)
 def match_name(name: object) -> NameMatch | None:
     """The field that a column with this name holds, if the name alone shows it."""
     normalized = normalize_name(name)
@@ -123,6 +144,27 @@ def match_name(name: object) -> NameMatch | None:
     if match := _FIELD_BY_TERMS.get(term_set) or _FIELD_BY_TERMS.get(term_set - _REVIEW_TERMS):
         return NameMatch(match[0], (match[1], has_optional_words), term_set)
     return None
+
+
+@lru_cache(maxsize=4096)
+def match_part_name(name: object) -> str | None:
+    """The word of `PART_PAIRS` in a name such as "pros" or "review_text_liked", or None for any other name."""
+    normalized = normalize_name(name)
+    for word in _PART_WORDS:
+        for remainder in {normalized.removeprefix(word), normalized.removesuffix(word)} - {normalized}:
+            if not remainder or ((match := match_name(remainder)) and match.field == "text"):
+                return word
+    return None
+
+
+def is_text_column(name: str, explicit_name: str | None) -> bool:
+    """Whether `name` is surely that of a text or of a part of one, or is in the user's `explicit_name` for the text."""
+    if explicit_name:
+        return normalize_name(name) in map(normalize_name, (explicit_name, *explicit_name.split(JOIN_SEPARATOR)))
+    match = match_name(name)
+    return match_part_name(name) is not None or (
+        match is not None and match.field == "text" and match.terms != {"message"}
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -144,7 +186,9 @@ def split_terms(name: str) -> list[str]:
 
 def count_field_names(names: Iterable[object], columns: Mapping[str, str]) -> int:
     """The number of distinct `names` that denote a field, or that are values of `columns`."""
-    explicit_names = {normalize_name(name) for name in columns.values() if name}
+    explicit_names = {
+        normalize_name(part) for name in columns.values() if name for part in (name, *name.split(JOIN_SEPARATOR))
+    }
     return sum(name in explicit_names or match_name(name) is not None for name in set(map(normalize_name, names)))
 
 
@@ -159,6 +203,8 @@ def parse_columns(text: str) -> dict[str, str]:
     if not all(separator for _, separator, _ in pairs):
         raise UserInputError(f"--columns takes FIELD=COLUMN pairs such as text=Body,summary=Heading, got {text!r}.")
     columns = {field.strip(): name.strip() for field, _, name in pairs}
+    if len(columns) < len(pairs):
+        raise UserInputError(f"--columns names a field twice in {text!r}. To join two columns, pass text=A+B.")
     if unknown := columns.keys() - set(COLUMN_FIELDS):
         raise UserInputError(
             f"--columns has no field {', '.join(sorted(unknown))}; the fields are {', '.join(COLUMN_FIELDS)}."

@@ -10,12 +10,12 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
@@ -23,11 +23,13 @@ import pyarrow.parquet as pq
 
 from ..reviews import MAX_FIELD_LENGTH, UserInputError
 from .class_labels import decode_class_labels, read_class_names
-from .column_values import Row, format_key_path, iterate_key_paths
-from .columns import count_field_names, is_candidate_column, match_name, normalize_name
+from .column_values import Row
+from .columns import count_field_names, is_candidate_column, is_text_column
 from .csv_escaping import is_escaped_file, unescape_formula
+from .json_documents import iterate_reviews, read_outline, stream_reviews
 from .json_stream import JsonStream
 from .read_options import ReadOptions
+from .xml_feeds import iterate_xml_reviews
 
 File: TypeAlias = Path | zipfile.Path
 Rows: TypeAlias = Iterator[tuple[str, Row]]
@@ -35,7 +37,6 @@ Rows: TypeAlias = Iterator[tuple[str, Row]]
 MAX_LINE_LENGTH = 16 * MAX_FIELD_LENGTH
 ARROW_BATCH_SIZE = 4096
 _HEADER_SEARCH_ROW_COUNT = 20
-_WRAPPER_KEYS = ("reviews", "data", "results", "items")  # in order of precedence
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -126,20 +127,27 @@ def _read_parquet(file: File, options: ReadOptions) -> Rows:
 
 
 def _read_json(file: File, options: ReadOptions) -> Rows:
-    """JSON Lines, a list of reviews, or a wrapper: an object that has such a list."""
+    """JSON Lines, or one document with reviews at any depth."""
+    text_column = options.get_named_columns().get("text")
     with _open_text(file, options) as stream:
         head = stream.read(MAX_FIELD_LENGTH)
-    start = head[:4096].lstrip()
-    first_line = re.split("[\r\n]", start, maxsplit=1)[0].strip()
-    if not (start.startswith("[") or first_line == "{" or re.fullmatch(r'\{\s*"[^"]*"\s*:\s*\[\s*\{?', first_line)):
+    if _is_json_lines(file, options):
         for number, line in enumerate(_read_lines(file, options), 1):
             if not line.isspace():
-                for value in _unwrap_reviews(_parse_json(line, number), options):
+                for value in iterate_reviews(_parse_json(line, number), text_column):
                     yield _locate_row(f"line {number}", value)
     elif len(head) < MAX_FIELD_LENGTH:
-        yield from number_rows(_unwrap_reviews(_parse_json(head, 1), options))
+        yield from number_rows(iterate_reviews(_parse_json(head, 1), text_column))
     else:
-        yield from number_rows(_stream_reviews(file, options))
+        yield from number_rows(_stream_reviews(file, options, text_column))
+
+
+def _is_json_lines(file: File, options: ReadOptions) -> bool:
+    """Whether the first line can be an entire object, within the limit of a line."""
+    with _open_text(file, options) as stream:
+        first_line = next(filter(str.strip, iter(lambda: stream.readline(MAX_LINE_LENGTH), "")), "")
+    is_continued = len(first_line) == MAX_LINE_LENGTH or first_line.rstrip().endswith(("{", "[", ","))
+    return not is_continued and not first_line.lstrip().startswith("[")
 
 
 def _parse_json(text: str, first_line_number: int) -> object:
@@ -152,71 +160,25 @@ def _parse_json(text: str, first_line_number: int) -> object:
         raise UserInputError(f"line {first_line_number} is nested too deeply") from None
 
 
-def _unwrap_reviews(value: object, options: ReadOptions) -> Iterable[object]:
-    if isinstance(value, dict) and (key := _find_wrapped_list(value, options)):
-        return _add_wrapper_ids(value[key], value)
-    return value if isinstance(value, list) else [value]
-
-
-def _stream_reviews(file: File, options: ReadOptions) -> Iterator[object]:
-    """As `_unwrap_reviews`, for a document that is too large to decode at once."""
+def _stream_reviews(file: File, options: ReadOptions, text_column: str | None) -> Iterator[object]:
+    """As `iterate_reviews`, for a document that is too large to decode at once."""
     with _open_text(file, options) as stream:
         document = JsonStream(stream, MAX_LINE_LENGTH)
         if document.peek_character() == "[":
-            yield from document.iterate_array()
+            for item in document.iterate_array():
+                yield from iterate_reviews(item, text_column, depth=1)
             document.check_end()
             return
-        wrapper = {key: _decode_wrapper_value(document, key) for key in document.iterate_keys()}
+        outline = cast(Row, read_outline(document))
         document.check_end()
     with _open_text(file, options) as stream:
-        document = JsonStream(stream, MAX_LINE_LENGTH)
-        if (list_key := _find_wrapped_list(wrapper, options)) is None:
-            yield document.decode_value()
-            return
-        for key in document.iterate_keys():
-            if key == list_key:
-                yield from _add_wrapper_ids(document.iterate_array(), wrapper)
-            else:
-                _decode_wrapper_value(document, key)
+        yield from stream_reviews(JsonStream(stream, MAX_LINE_LENGTH), outline, text_column)
 
 
-def _decode_wrapper_value(document: JsonStream, key: str) -> object:
-    """The next value. A list that may hold the reviews is skipped, and returned as empty."""
-    if key.lower() in _WRAPPER_KEYS and document.peek_character() == "[":
-        deque(document.iterate_array(), maxlen=0)
-        return []
-    return document.decode_value()
-
-
-def _find_wrapped_list(value: Row, options: ReadOptions) -> str | None:
-    """The key of the list of reviews, or None if `value` is itself a review."""
-    keys = [key for key, item in value.items() if type(item) is list and key.lower() in _WRAPPER_KEYS]
-    if not keys:
-        return None
-    key = min(keys, key=lambda key: _WRAPPER_KEYS.index(key.lower()))
-    # Beside a list named "reviews", a "description" is the product's. Beside one named "items", a text is a review's.
-    if key.lower() != "reviews" and any(
-        isinstance(value[name], str) and _is_text_column(name, options) for name in value
-    ):
-        return None
-    return key
-
-
-def _is_text_column(name: str, options: ReadOptions) -> bool:
-    if explicit_name := options.get_named_columns().get("text"):
-        return normalize_name(name) == normalize_name(explicit_name)
-    match = match_name(name)
-    return match is not None and match.field == "text" and match.terms != {"message"}
-
-
-def _add_wrapper_ids(reviews: Iterable[object], wrapper: Row) -> Iterator[object]:
-    """Copies into each review those of the wrapper's values that identify a product or a customer."""
-    ids = {
-        path[0]: wrapper[path[0]]
-        for path in iterate_key_paths(wrapper)
-        if (match := match_name(format_key_path(path))) and match.field in ("customer_id", "product_id")
-    }
-    return (ids | review if isinstance(review, dict) else review for review in reviews)
+def _read_xml(file: File, options: ReadOptions) -> Rows:
+    """The document declares its own encoding."""
+    with _open_binary(file) as stream:
+        yield from number_rows(iterate_xml_reviews(stream, MAX_LINE_LENGTH))
 
 
 def _read_delimited(file: File, options: ReadOptions) -> Rows:
@@ -299,7 +261,8 @@ def _read_xlsx(file: File, options: ReadOptions) -> Rows:
             headers.append((count_field_names(header, options.get_named_columns()), sheet.title, header_index, header))
     # A sheet of notes has few field names, and a sheet of products or totals has no text column.
     max_field_count = max((field_count for field_count, *_ in headers), default=0)
-    has_text = [any(_is_text_column(name, options) for name in header) for *_, header in headers]
+    text_column = options.get_named_columns().get("text")
+    has_text = [any(is_text_column(name, text_column) for name in header) for *_, header in headers]
     for (field_count, sheet_name, header_index, header), sheet_has_text in zip(headers, has_text, strict=True):
         if field_count >= min(max_field_count, 2) and (sheet_has_text or not any(has_text)):
             yield from _create_rows(header, read_records(sheet_name, header_index, len(header)), options)
@@ -352,4 +315,6 @@ READERS = {
     ".ndjson": _read_json,
     ".parquet": _read_parquet,
     ".xlsx": _read_xlsx,
+    ".xml": _read_xml,
+    ".atom": _read_xml,
 }

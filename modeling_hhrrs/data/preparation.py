@@ -88,7 +88,7 @@ def prepare_data(
     required: Iterable[str] = ("text",),
     keep_near_copies: bool = False,
     *,
-    keep_copies: bool = False,
+    keep_all_rows: bool = False,
     add_posted_reviews: bool = True,
 ) -> PreparedData:
     """Reads `data`, drops copies and rows without a text, and splits the remaining rows.
@@ -98,7 +98,7 @@ def prepare_data(
         rule: Applies unless `data` has its own splits. With neither, every row is in the training split.
         required: The fields that must have a column.
         keep_near_copies: Skips `drop_near_copies`, which is also skipped for data from `write_prepared`.
-        keep_copies: Keeps the copies too, for a `ReviewTable`, which distinguishes them by product and `review_id`.
+        keep_all_rows: Also keeps the copies and the rows without a text, whose ids a history needs.
         add_posted_reviews: Whether to add the reviews of `options.store` that `data` lacks.
     """
     options = options or ReadOptions()
@@ -129,9 +129,10 @@ def prepare_data(
 
     # Of several copies the earliest is kept or, across the source's own splits, the held-out one.
     text_mask, preference = get_text_mask(table), np.lexsort((get_timestamps(table), -split_indices))
-    labels = np.arange(len(table)) if keep_copies else label_copies(table)
-    kept_mask = get_first_row_mask(labels, preference[text_mask[preference]])
-    left_out |= {"no_text": int((~text_mask).sum()), "copy": int((text_mask & ~kept_mask).sum())}
+    kept_mask = np.ones(len(table), dtype=bool)
+    if not keep_all_rows:
+        kept_mask = get_first_row_mask(label_copies(table), preference[text_mask[preference]])
+    left_out |= {"no_text": int((~text_mask & ~kept_mask).sum()), "copy": int((text_mask & ~kept_mask).sum())}
     if rule and rule.length_filter:
         length_mask = fits_length_filter(table)
         left_out["length_filter"] = int((kept_mask & ~length_mask).sum())
@@ -160,7 +161,7 @@ def prepare_data(
         "rating_scale": scale,
     }
     prepared = PreparedData(splits, scale, rule, has_own_splits, report, str(store or ""))
-    return prepared if keep_copies or keep_near_copies or stored_settings else drop_near_copies(prepared)
+    return prepared if keep_all_rows or keep_near_copies or stored_settings else drop_near_copies(prepared)
 
 
 def drop_near_copies(prepared: PreparedData) -> PreparedData:

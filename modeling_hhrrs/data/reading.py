@@ -78,7 +78,7 @@ class Reader:
         return list(dict.fromkeys(name for cleaner in self._cleaners.values() for name in cleaner.get_unused_columns()))
 
     def count_filler_titles(self) -> Counter[str]:
-        """By the kinds of `classify_filler_title`, and "generated" for those that `hhrrs summarize` wrote."""
+        """By the kinds of `classify_filler_title` and `DerivedTitles`, and "generated" for `hhrrs summarize`'s."""
         return sum((cleaner.filler_title_counts for cleaner in self._cleaners.values()), Counter())
 
     def get_rating_scale(self) -> int | None:

@@ -3,13 +3,14 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..reviews import (
     HISTORY_FIELDS,
+    MISSING_STRINGS,
     Review,
     UserInputError,
     classify_filler_title,
@@ -22,7 +23,6 @@ from ..reviews import (
     parse_rating,
 )
 from .column_matching import (
-    Sample,
     check_candidate_count,
     find_alias_columns,
     holds_personal_names,
@@ -31,22 +31,26 @@ from .column_matching import (
 )
 from .column_values import KeyPath, Row, get_rating, get_value, is_first_name
 from .column_warnings import (
-    describes_product,
     find_column_warnings,
     find_disabled_column_warnings,
     list_possible_summary_columns,
 )
 from .columns import format_columns_flag, is_candidate_column, normalize_name, parse_columns
 from .dates import AmbiguousDateError, DateParser, is_relative_date
+from .derived_titles import DerivedTitles
 from .identity import compute_customer_keys
 from .read_options import ReadOptions
+from .sample import Sample
+from .shared_names import find_shared_names, may_have_shared_names
 from .sources import Part
+from .text_parts import join_parts
 
 # Unreadable dates or ratings are read as missing if they are in less than this fraction of a file's rows.
 MAX_UNREADABLE_FRACTION = 0.01
 _MAX_LISTED_LOCATIONS = 10
 _MAX_TOTAL_LABEL_LENGTH = 32
 _TOTAL_LABEL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum):?(?: \(?\d+\)?)?", re.I)
+_FALSE_STRINGS = MISSING_STRINGS | {"false", "f", "no", "n", "0", "0.0"}
 # WooCommerce exports a shop's reply as a comment whose parent is the review.
 _PARENT_COLUMNS = ("commentparent", "commentparentid")
 
@@ -71,7 +75,7 @@ class RowCleaner:
     """Matches the columns of one part of a source, and cleans its rows.
 
     Args:
-        part: The part. It is read again only to decide about a date or an unreadable cell.
+        part: The part. It is read again only to decide about a date, an unreadable cell, a name or a repeated title.
         sample_rows: Its first rows.
         required: The fields that must have a column.
         source_columns: The columns of the source's earlier parts. It is updated with those of this part.
@@ -82,7 +86,7 @@ class RowCleaner:
         part: Part,
         sample_rows: Sequence[Row],
         options: ReadOptions,
-        required: Iterable[str],
+        required: Collection[str],
         source_columns: dict[str, str],
     ) -> None:
         self._part = part
@@ -92,22 +96,33 @@ class RowCleaner:
         self._columns = match_columns(sample, self._explicit_columns, required, source_columns)
         self._source_columns = source_columns
         source_columns.update(self._columns)
-        self._paths: dict[str, KeyPath] = {field: sample.paths[name] for field, name in self._columns.items()}
+        self._paths: dict[str, KeyPath] = {
+            field: sample.paths[name] for field, name in self._columns.items() if name in sample.paths
+        }
+        self._text_parts = [] if "text" in self._paths else sample.get_text_parts(self._columns["text"])
         self._keys = dict.fromkeys(path[0] for path in sample.paths.values())
         self._late_candidate_count = 0
         self._parent_key = next((key for key in self._keys if normalize_name(key) in _PARENT_COLUMNS), None)
+        self._marker_key = _find_marker_key(self._keys)
         self._drops_first_names = (
             "customer_id" in self._columns
             and "customer_id" not in self._explicit_columns
             and holds_personal_names(sample, self._columns["customer_id"])
         )
         customer_column = self._columns.get("customer_id")
+        self._shared_names: set[str] = set()
+        if customer_column and may_have_shared_names(sample, customer_column):
+            self._shared_names = find_shared_names(sample, self._columns, self._read_rows())
+        has_summary_column = "summary" in self._columns
+        self._derived_titles = (
+            DerivedTitles(sample, dict(self._columns), self._read_rows) if has_summary_column else None
+        )
         alias_columns = {*find_alias_columns(sample, customer_column), *map(sample.find_column, options.alias_columns)}
         self._alias_paths = [sample.paths[name] for name in alias_columns if name and name != customer_column]
         self._needs_summaries = options.needs_summaries and "summary" not in parse_columns(options.columns)
-        self._possible_summary_columns: list[str] = []
-        if self._needs_summaries:
-            self._check_summary_column(sample)
+        self._possible_summary_columns = (
+            list_possible_summary_columns(sample, self._columns) if self._needs_summaries else []
+        )
         self._date_parser = DateParser(self._read_dates, options.date_order)
         self._row_index = 0
 
@@ -121,7 +136,7 @@ class RowCleaner:
         self.filler_title_counts: Counter[str] = Counter()
 
     def get_unused_columns(self) -> list[str]:
-        used_keys = {path[0] for path in self._paths.values()}
+        used_keys = {path[0] for path in (*self._paths.values(), *(part.path for part in self._text_parts))}
         return [str(key) for key in self._keys if key not in used_keys]
 
     def check_no_summary_is_unread(self) -> None:
@@ -133,15 +148,6 @@ class RowCleaner:
                 "them; name it with --columns summary=NAME, or pass --columns summary= if there is none"
             )
 
-    def _check_summary_column(self, sample: Sample) -> None:
-        self._possible_summary_columns += list_possible_summary_columns(sample, self._columns)
-        name = self._columns.get("summary")
-        if name and "summary" not in self._explicit_columns and describes_product(sample, self._columns, "summary"):
-            raise UserInputError(
-                f"the column {name!r} has one value for each product, so it may hold their names and not titles; "
-                "name the column of titles with --columns summary=NAME, where NAME is empty if there is none"
-            )
-
     def clean_row(self, row: Row, location: str) -> Review | None:
         """The review in `row`, or None for a row of totals."""
         self._row_index += 1
@@ -150,7 +156,9 @@ class RowCleaner:
         values = {
             field: row.get(path[0]) if len(path) == 1 else get_value(row, path) for field, path in self._paths.items()
         }
-        text = values.setdefault("text", None)
+        if self._text_parts:
+            values["text"] = join_parts(row, self._text_parts)
+        text = values["text"]
         if not (isinstance(text, str) and len(text) > _MAX_TOTAL_LABEL_LENGTH) and _is_total_row(row, values):
             self._add_warning("Rows of totals were skipped", location)
             return None
@@ -160,10 +168,11 @@ class RowCleaner:
             )
             values["text"] = None
         aliases = [get_value(row, path) for path in self._alias_paths]
-        if self._drops_first_names and is_first_name(values.get("customer_id")):
-            aliases.append(values["customer_id"])
-            self._drop_first_name(values, location)
-        if "summary_generated" in row and _is_generated_summary(row, values.get("summary")):
+        shared_name = None
+        if isinstance(customer := values.get("customer_id"), str) and self._is_shared_name(customer, location):
+            shared_name = customer.strip()
+            aliases.append(values.pop("customer_id"))
+        if self._marker_key and _is_generated_summary(row, row.get(self._marker_key), values.get("summary")):
             self.filler_title_counts["generated"] += 1
             values["summary"] = None
 
@@ -182,19 +191,30 @@ class RowCleaner:
         review = create_review(values, rating, time)
         if aliases and (customer_keys := _compute_alias_keys(aliases)):
             review["customer_aliases"] = customer_keys
+        if shared_name is not None:
+            review["shared_name"] = shared_name
         for name in HISTORY_FIELDS:
             if name in values and (history := _decode_history(values[name])) is not None:
                 review[name] = clean_history(history, name, self.rating_scale)
         if review["summary"] is None and (title := clean_title(values.get("summary"))):
             self.filler_title_counts[str(classify_filler_title(title, review["text"]))] += 1
+        elif review["summary"] and (kind := self._classify_derived_title(review["summary"], row)):
+            self.filler_title_counts[kind] += 1
+            review["summary"] = None
         return review
+
+    def _classify_derived_title(self, title: str, row: Row) -> str | None:
+        return None if self._derived_titles is None else self._derived_titles.classify_title(title, row)
 
     @cached_property
     def _row_count(self) -> int:
         return sum(1 for _ in self._part.read_rows())
 
+    def _read_rows(self) -> Iterator[Row]:
+        return (row for _, row in self._part.read_rows())
+
     def _read_dates(self) -> Iterator[object]:
-        return (get_value(row, self._paths["time"]) for _, row in self._part.read_rows())
+        return (get_value(row, self._paths["time"]) for row in self._read_rows())
 
     def _find_stated_scale(self, sample: Sample) -> int | None:
         """The most frequent denominator of ratings such as "4/5"."""
@@ -206,6 +226,7 @@ class RowCleaner:
         """Matches the columns that first appear in `row`, to fields without a column or by a field's own name."""
         new_values = {key: value for key, value in row.items() if key not in self._keys}
         self._keys |= dict.fromkeys(new_values)
+        self._marker_key = self._marker_key or _find_marker_key(new_values)
         if self._needs_summaries and "summary" not in self._columns:
             self._possible_summary_columns += list_possible_summary_columns(Sample([new_values]), {})
         if not (candidate_count := sum(is_candidate_column(key, {}) for key in new_values)):
@@ -214,18 +235,26 @@ class RowCleaner:
         check_candidate_count(self._late_candidate_count)
         sample = Sample([new_values])
         for field_name, name in match_columns(sample, dict.fromkeys(self._explicit_columns, ""), (), {}).items():
-            if field_name not in self._paths or name == field_name:
+            if name in sample.paths and (field_name not in self._columns or name == field_name):
                 self._columns[field_name] = self._source_columns[field_name] = name
                 self._paths[field_name] = sample.paths[name]
 
     def _add_warning(self, text: str, location: str) -> None:
         self.cell_warnings[text].add(1, [f"{self._part.name}, {location}"])
 
-    def _drop_first_name(self, values: dict[str, object], location: str) -> None:
-        if clean_id(values.pop("customer_id"), "customer") is not None:
-            name = self._columns["customer_id"]
+    def _is_shared_name(self, customer: str, location: str) -> bool:
+        """Whether this value of the customer column identifies no one. Unless it is a placeholder, that is reported."""
+        is_dropped_first_name = self._drops_first_names and is_first_name(customer)
+        if not (is_dropped_first_name or customer.strip() in self._shared_names) or not clean_id(customer, "customer"):
+            return False
+        name = self._columns["customer_id"]
+        if is_dropped_first_name:
             flag = format_columns_flag(customer_id=name)
             self._add_warning(f"First names in the column {name!r} were read as missing ({flag} keeps them)", location)
+        else:
+            warning = f"Names in the column {name!r} that many people share were read as missing"
+            self._add_warning(f"{warning} (a column named customer_id keeps them)", location)
+        return True
 
     def _record_unreadable_value(self, values: Row, field_name: str, error: UserInputError, location: str) -> None:
         """Counts the cell, or raises `error` with a remedy if the column has too many of these."""
@@ -269,9 +298,13 @@ def _is_total_row(row: Row, values: Row) -> bool:
     return texts in ([], [label])
 
 
-def _is_generated_summary(row: Row, summary: object) -> bool:
-    """Whether `hhrrs summarize` marked `row`, and `summary` is not a title that stands beside the generated one."""
-    if not summary or str(row["summary_generated"]).strip().lower() not in ("true", "1", "1.0", "yes"):
+def _find_marker_key(keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if normalize_name(key) == "summarygenerated"), None)
+
+
+def _is_generated_summary(row: Row, marker: object, summary: object) -> bool:
+    """Whether the cell `marker` is set, and `summary` is not a title that stands beside the generated one."""
+    if not summary or str(marker).strip().lower() in _FALSE_STRINGS:
         return False
     return "final_summary" not in row or clean_title(row["final_summary"]) == clean_title(summary)
 

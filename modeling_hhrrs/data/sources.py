@@ -104,7 +104,8 @@ class Source:
     def _download_url(self, url: str) -> Path:
         directory = tempfile.mkdtemp(prefix="hhrrs-")
         weakref.finalize(self, shutil.rmtree, directory, ignore_errors=True)
-        path = Path(directory, PurePosixPath(unquote(urlsplit(url).path)).name or "download")
+        name = PurePosixPath(unquote(urlsplit(url).path)).name or "download"
+        path = Path(directory, f"feed.{name}" if name in ("json", "xml") else name)  # as the App Store's addresses end
         try:
             with urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response, path.open("wb") as file:
                 shutil.copyfileobj(response, file)
@@ -127,7 +128,10 @@ class Source:
 
     def _add_directory(self, path: Path) -> None:
         files = dict(_walk_files(path, ""))
-        splits = {name: _parse_split(name) for name in files if get_format(name) in READERS.keys() - {".txt"}}
+        formats = {name: get_format(name) for name in files}
+        # Beside files of the other formats, an XML file is usually metadata, and a text file is in any case.
+        readable_formats = (READERS.keys() - {".txt", ".xml"}) & set(formats.values()) or {".xml"}
+        splits = {name: _parse_split(name) for name in files if formats[name] in readable_formats}
         if not splits:
             raise UserInputError(f"{path.name} has no file of reviews ({', '.join(READERS)}).")
         # Without a training split or a second split, a name such as "test" is not that of a split.

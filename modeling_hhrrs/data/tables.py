@@ -20,7 +20,7 @@ from ..reviews import (
 
 _ARROW_TYPES = {"rating": pa.int64(), "time": pa.timestamp("us")}
 _REVIEW_FIELDS = [(name, _ARROW_TYPES.get(name, pa.string())) for name in FIELDS]
-IDENTITY_COLUMNS = ("review_id", "customer_aliases")
+IDENTITY_COLUMNS = ("review_id", "customer_aliases", "shared_name")
 # A table of clean reviews in memory. The digests avoid hashing each text again to split it and to find its copies.
 SCHEMA = pa.schema(
     [
@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         *((name, pa.list_(pa.struct(_REVIEW_FIELDS))) for name in HISTORY_FIELDS),
         ("review_id", pa.string()),
         ("customer_aliases", pa.list_(pa.int64())),
+        ("shared_name", pa.string()),
         ("text_digest", pa.int64()),
         ("copy_digest", pa.int64()),
     ]

@@ -115,7 +115,7 @@ class Predictor:
             columns_are_hints=not history_columns,
             **changed_options,
         )
-        prepared = prepare_once(lambda: prepare_data(self.options.history, read_options, keep_copies=True))
+        prepared = prepare_once(lambda: prepare_data(self.options.history, read_options, keep_all_rows=True))
         log_on_main_process(f"History: {prepared}")
         self.report_missing_ids(prepared.report["columns"], str(self.options.history))
         return pa.concat_tables(prepared.splits.values()), prepared.report["columns"]

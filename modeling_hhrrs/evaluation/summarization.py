@@ -138,8 +138,9 @@ class _Input:
             if index not in self._changed_rows:
                 yield row
             elif (review := self._changed_rows[index]) is not None:
-                is_same_summary = review["summary"] == row.review["summary"]
-                yield _InputRow(row.columns, review, row.own_summary if is_same_summary else review["summary"])
+                # A post that omits the title does not make the exported one missing.
+                has_new_summary = review["summary"] not in (None, row.review["summary"])
+                yield _InputRow(row.columns, review, review["summary"] if has_new_summary else row.own_summary)
 
 
 def run_summarization(job: SummarizationJob) -> None:

@@ -28,8 +28,8 @@ from .schemas import (
     DeletedReviews,
     ErrorResponse,
     HealthResponse,
-    HistoryReviews,
     InputReviews,
+    PostedReviews,
     PredictionResponse,
     StoredResponse,
     StrictModel,
@@ -122,7 +122,7 @@ def _create_history_router(store: ReviewStore | None, rating_scale: int) -> APIR
     router = APIRouter(dependencies=[Depends(require_store), Depends(_reject_query_parameters)])
 
     @router.post("/reviews")
-    def add_reviews(body: Annotated[HistoryReviews, Body()]) -> StoredResponse:
+    def add_reviews(body: Annotated[PostedReviews, Body()]) -> StoredResponse:
         """Adds reviews to the history. Each replaces the review with its `review_id` or, without one, its content."""
         reviews = map_reviews(lambda review: clean_for_storage(review, rating_scale), _list_reviews(body))
         return StoredResponse(stored=len(reviews), review_ids=require_store().add_reviews(reviews))

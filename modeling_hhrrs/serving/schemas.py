@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
@@ -51,7 +51,19 @@ class HistoryReview(StrictModel):
         return {"text": value} if isinstance(value, str) else value
 
 
-class DeletedReview(HistoryReview):
+class PostedReview(HistoryReview):
+    """A review to add. It replaces an earlier one entirely, so an edit must repeat its `summary` and `rating`."""
+
+    summary_generated: bool = Field(False, description="Marks a `summary` that the customer did not write or choose.")
+
+    @model_validator(mode="after")
+    def drop_generated_summary(self) -> Self:
+        if self.summary_generated:
+            self.summary = None
+        return self
+
+
+class DeletedReview(PostedReview):
     """The review to delete: its `review_id` or, without one, its `text` with its `customer_id` or `product_id`."""
 
     text: Text = None
@@ -67,8 +79,8 @@ class InputReview(HistoryReview):
 # With a discriminator, an invalid body yields the errors of one alternative instead of both.
 _BY_SHAPE = Discriminator(lambda body: "list" if isinstance(body, list) else "single")
 InputReviews = Annotated[Annotated[InputReview, Tag("single")] | Annotated[list[InputReview], Tag("list")], _BY_SHAPE]
-HistoryReviews = Annotated[
-    Annotated[HistoryReview, Tag("single")] | Annotated[list[HistoryReview], Tag("list")], _BY_SHAPE
+PostedReviews = Annotated[
+    Annotated[PostedReview, Tag("single")] | Annotated[list[PostedReview], Tag("list")], _BY_SHAPE
 ]
 DeletedReviews = Annotated[
     Annotated[DeletedReview, Tag("single")] | Annotated[list[DeletedReview], Tag("list")], _BY_SHAPE

@@ -67,7 +67,8 @@ class ReviewStore:
             columns = {name: name for name in FIELDS} if columns is None else columns
             self._changed = ChangedExport(export, columns, self._records)
             records = self._changed.records
-            self._file.write_records({key: records[key] for key in records if records[key] != self._records[key]})
+            changed_keys = [key for key in {*records, *self._records} if records.get(key) != self._records.get(key)]
+            self._file.write_records({key: records.get(key) for key in changed_keys})
             self._file.remove_deleted_bytes()  # also those that a crash left between a commit and this call
             self._records = records
             self.table = ReviewTable(export)

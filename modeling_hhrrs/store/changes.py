@@ -27,10 +27,10 @@ from ..data.identity_index import IdentityIndex, TableIndex
 from ..data.near_copies import find_original_rows
 from ..data.tables import get_review, get_timestamps
 from ..reviews import EPOCH, UNDATED, Review, compute_digest
-from .migration import get_digest_deletion_mask
+from .migration import find_deleted_rows
 from .records import DigestDeletion, Erasure, Record, ReviewChange
 
-_CONTENT_FIELDS = ("text", "summary", "rating")
+_CONTENT_FIELDS = ("text", "summary", "rating", "product_id")
 
 
 class _Match(NamedTuple):
@@ -73,12 +73,11 @@ class ChangedExport:
 
         self._erasure_timestamps = self._find_erased_rows()
         self._hidden_mask = self._erasure_timestamps > UNDATED
-        if digests := {record.digest for record in records.values() if isinstance(record, DigestDeletion)}:
-            self._hidden_mask[self._original_rows[get_digest_deletion_mask(export, digests)]] = True
         changes = {key: record for key, record in records.items() if isinstance(record, ReviewChange)}
         self._assign_rows(changes)
         for key, change in changes.items():
             self._merge_export_version(key, change)
+        self._convert_digest_deletions()
 
     # The result
 
@@ -145,7 +144,12 @@ class ChangedExport:
 
     def erase_customer(self, customer_id: str) -> int:
         """Deletes a customer's reviews, and any export's up to the current time. Returns how many were present."""
-        customer_key = compute_customer_key(customer_id)
+        # An e-mail address also names the customer id beside it, under which the customer's reviews are posted.
+        rows = self._row_index.find_customer_rows(compute_customer_key(customer_id))
+        customer_ids = {customer_id, *filter(None, self.export["customer_id"].take(rows).to_pylist())}
+        return sum(map(self._erase_customer_key, set(map(compute_customer_key, customer_ids))))
+
+    def _erase_customer_key(self, customer_key: int) -> int:
         rows = self._original_rows[self._row_index.find_customer_rows(customer_key)].tolist()
         keys = self._record_index.find_customer_reviews(customer_key)
         matches = dict.fromkeys([*map(self._resolve_row, rows), *map(_Match, keys)])
@@ -286,23 +290,42 @@ class ChangedExport:
         return tuple(sorted(rows, key=compute_distance)[:1])
 
     def _merge_export_version(self, key: int, change: ReviewChange) -> None:
-        """Gives a posted review the content of its row, unless the export is older than the review."""
+        """Gives a record the id of its row and, unless the export is older than a posted review, the row's content."""
         rows = self.owned_rows[key]
-        if (review := change.review) is None or not len(self.export):
-            return
-        if any(self._erasure_timestamps[row] >= change.last_timestamp for row in rows):
-            self._write_change([_Match(key)], None, [])  # only this export shows that its author is erased
-            return
         row_reviews = [get_review(self.export, row) for row in rows]
-        if change.superseded_versions is None:
-            change = replace(change, superseded_versions=tuple(map(_digest_version, row_reviews)))
-        elif row_reviews:
-            values = {name: row_reviews[-1].get(name) for name in _CONTENT_FIELDS if name in self._columns}
-            merged = cast(Review, {**review, **values})
-            if merged == review or _digest_version(row_reviews[-1]) not in change.superseded_versions:
-                identities = _merge_identities([*change.identities, create_identity(merged)])
-                change = replace(change, review=merged, identities=identities, superseded_versions=())
-        self._set_record(key, change, rows)
+        first = change.identities[0]
+        new_identities = [
+            identity
+            for identity in map(create_identity, row_reviews)
+            if identity.has_shop_id and not (first.has_shop_id or is_uncertain_match(first, identity))
+        ]
+        if (review := change.review) is not None and len(self.export):
+            if any(self._erasure_timestamps[row] >= change.last_timestamp for row in rows):
+                self._write_change([_Match(key)], None, [])  # only this export shows that its author is erased
+                return
+            if change.superseded_versions is None:
+                change = replace(change, superseded_versions=tuple(map(_digest_version, row_reviews)))
+            elif row_reviews:
+                # Of a review that is repeated under a product's variants, the row of the posted one.
+                row_review = max(row_reviews, key=lambda other: other["product_id"] == review["product_id"])
+                merged = self._merge_content(review, row_review)
+                if merged == review or _digest_version(row_review) not in change.superseded_versions:
+                    change = replace(change, review=merged, superseded_versions=())
+                    new_identities.append(create_identity(merged))
+        identities = _merge_identities([*change.identities, *new_identities])
+        self._set_record(key, replace(change, identities=identities), rows)
+
+    def _merge_content(self, review: Review, row_review: Review) -> Review:
+        values = {name: row_review.get(name) for name in _CONTENT_FIELDS if name in self._columns}
+        return cast(Review, {**review, **values, "product_id": row_review["product_id"] or review["product_id"]})
+
+    def _convert_digest_deletions(self) -> None:
+        """Replaces each `DigestDeletion` that the export has rows for by deletions with those rows' full identities."""
+        keys = {record.digest: key for key, record in self.records.items() if isinstance(record, DigestDeletion)}
+        for row, digest in find_deleted_rows(self.export, keys) if keys else ():
+            if (original_row := int(self._original_rows[row])) not in self._owner_keys:
+                self._write_change([_Match(row=original_row)], None, [])
+            self._set_record(keys[digest], None)
 
 
 def _merge_identities(identities: Iterable[Identity]) -> tuple[Identity, ...]:

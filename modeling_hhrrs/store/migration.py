@@ -5,7 +5,6 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator
 
-import numpy as np
 import pyarrow as pa
 
 from ..data.identity import create_identity, create_review_id
@@ -37,13 +36,14 @@ def read_format_1(connection: sqlite3.Connection) -> Iterator[Record]:
         yield ReviewChange(review, (create_identity(review),), timestamp, now + 1e-3, superseded_versions=None)
 
 
-def get_digest_deletion_mask(table: pa.Table, digests: Collection[int]) -> np.ndarray:
-    """(rows,): whether each review is one that a `DigestDeletion` with one of `digests` deleted."""
-    row_digests = (
-        _digest_identity(customer_id, product_id, copy_digest, timestamp)
-        for timestamp, _, copy_digest, _, customer_id, product_id, _ in create_entries(table)
-    )
-    return np.fromiter((digest in digests for digest in row_digests), bool, len(table))
+def find_deleted_rows(table: pa.Table, digests: Collection[int]) -> Iterator[tuple[int, int]]:
+    """Yields each row that a `DigestDeletion` with one of `digests` deleted, with that digest."""
+    for entry, shared_name in zip(create_entries(table), table["shared_name"].to_pylist(), strict=True):
+        timestamp, _, copy_digest, row, customer_id, product_id, _ = entry
+        # The export at that time may have been read with the name as an id, or without.
+        for name in {customer_id, shared_name or customer_id}:
+            if (digest := _digest_identity(name, product_id, copy_digest, timestamp)) in digests:
+                yield row, digest
 
 
 def _digest_identity(customer_id: str | None, product_id: str | None, copy_digest: int, timestamp: float) -> int:

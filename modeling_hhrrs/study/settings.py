@@ -20,7 +20,7 @@ Settings = dict[str, object]
 # omits the setting at that value, so stored results keep their keys. Never change or remove an entry.
 ADDED_SETTINGS: Settings = {"summary_statistics": False, **VERSION_4_SETTINGS}
 
-_WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter"}
+_WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter", "language"}
 _LEARNING_RATES = ("learning_rate", "new_module_learning_rate", "bias_learning_rate")
 
 

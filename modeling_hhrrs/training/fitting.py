@@ -29,6 +29,8 @@ def fit_to_reviews(
     is_trained = config.rating_prior is not None or config.has_unrecorded_training or has_adapter(model)
     config.is_rating_only = not has_summaries and (config.is_rating_only or not is_trained)
     config.confidence_weights = config.confidence_coverage = None  # they describe the weights before this training
+    if model.is_recorded_before_adapter and _is_untrained_lora(model):
+        config.has_unrecorded_training = False
     _fit_rating_prior(config, reviews)
     id_pairs = zip(list_ids(reviews, "customer"), list_ids(reviews, "product"), strict=True)
     model.add_ids({"customer_id": customer_id, "product_id": product_id} for customer_id, product_id in id_pairs)
@@ -43,6 +45,12 @@ def fit_to_reviews(
 
 def has_adapter(model: HHRRSForConditionalGeneration) -> bool:
     return hasattr(model, "peft_config")
+
+
+def _is_untrained_lora(model: HHRRSForConditionalGeneration) -> bool:
+    """LoRA initialises each matrix B to zero."""
+    matrices = [parameter for name, parameter in model.named_parameters() if ".lora_B." in name]
+    return bool(matrices) and not any(matrix.any() for matrix in matrices)
 
 
 def _update_summary_statistics(model: HHRRSForConditionalGeneration, reviews: pa.Table) -> None:

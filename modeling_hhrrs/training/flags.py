@@ -1,6 +1,7 @@
 """The flags of `hhrrs train`, which are also the keys of a recipe: their names, types and defaults."""
 
 import argparse
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import cache
@@ -18,6 +19,8 @@ from .arguments import HHRRSTrainingArguments
 from .recipes import read_recipe
 from .settings import MODEL_SETTINGS, Keywords
 
+_LANGUAGE_CODE = "[a-z]{2,3}"
+
 
 @dataclass(kw_only=True)
 class JobOptions:
@@ -29,6 +32,9 @@ class JobOptions:
     history: str | None = field(
         default=None, metadata={"help": "Older reviews that serve as history, but not as training targets."}
     )
+    language: str | None = field(
+        default=None, metadata={"help": "The reviews' language codes for the model card, such as pt or de,fr."}
+    )
     max_eval_samples: int = field(default=2000, metadata={"help": "The maximum number of validation reviews to score."})
     inner_dropout: bool = field(
         default=False,
@@ -36,6 +42,8 @@ class JobOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.language is not None and not re.fullmatch(rf"{_LANGUAGE_CODE}(,{_LANGUAGE_CODE})*", self.language):
+            raise UserInputError(f"language must be ISO 639 codes such as pt or de,fr, got {self.language!r}.")
         if self.max_eval_samples < 0:
             raise UserInputError(f"max_eval_samples must be >= 0, got {self.max_eval_samples}.")
 

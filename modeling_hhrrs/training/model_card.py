@@ -74,7 +74,7 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
     base_name = config.name_or_path or ""
     is_base_on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", base_name) and not Path(base_name).exists()
     metadata = ModelCardData(
-        language="en",
+        language=config.languages,
         library_name="transformers",
         tags=["hhrrs", "custom_code"],
         base_model=base_name if is_base_on_hub else None,

@@ -31,6 +31,7 @@ from .history import select_history_reviews
 from .initialization import initialize_model
 from .runs import RunDirectory
 from .settings import MODEL_SETTINGS, Keywords
+from .text_fit import check_tokenizer_fit, fit_length_limits, read_card_languages
 from .trainer import HHRRSTrainer
 
 
@@ -116,6 +117,7 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
     _log_on_main_process(data)
 
     model = initialize_job_model(job, data.rating_scale)
+    _adapt_to_texts(job, model, data.splits["train"])
     extra_history = None if job.history is None else _read_history(job.history, read_options, data, model.config)
     model.config.data_split = asdict(data.rule) if data.rule else None
     model.config.data_columns = read_options.merge_columns()
@@ -138,8 +140,7 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
 
 def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSForConditionalGeneration:
     """The model that `job` starts from. `rating_scale` is that of its data, or None if they have no ratings."""
-    settings: Keywords = RunDirectory(str(job.training_arguments.output_dir)).get_inherited_settings()
-    settings.update(job.model_settings)
+    settings = _get_fixed_settings(job)
     _, is_trained = read_config(job.model_name_or_path)
     if rating_scale is None and not is_trained:
         settings["rating_task"] = False
@@ -147,6 +148,28 @@ def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSFor
     return initialize_model(
         job.model_name_or_path, rating_scale=rating_scale, inner_dropout=job.inner_dropout, **settings
     )
+
+
+def _get_fixed_settings(job: TrainingJob) -> Keywords:
+    """The model's settings that `job` sets, or inherits from the run that it resumes."""
+    return RunDirectory(str(job.training_arguments.output_dir)).get_inherited_settings() | dict(job.model_settings)
+
+
+def _adapt_to_texts(job: TrainingJob, model: HHRRSForConditionalGeneration, reviews: pa.Table) -> None:
+    """Sets the processor's length limits and the card's languages from the training `reviews`."""
+    name = job.model_name_or_path
+    fits_tokenizer = check_tokenizer_fit(get_processor(model).tokenizer, reviews)
+    if not fits_tokenizer:
+        _log_on_main_process(
+            f"The tokenizer of {name} splits most words or characters of these reviews, so summaries will be slower "
+            "and worse. Pass a BART that was pretrained on their language as --model_name_or_path."
+        )
+    for setting, limit in fit_length_limits(model, reviews, _get_fixed_settings(job), fits_tokenizer).items():
+        _log_on_main_process(f"{setting} is raised to {limit} tokens to fit the training reviews.")
+    if job.language:
+        model.config.languages = job.language.split(",")
+    elif fits_tokenizer and not read_config(name)[1]:
+        model.config.languages = read_card_languages(name)
 
 
 def _read_history(source: str, read_options: ReadOptions, data: PreparedData, config: HHRRSConfig) -> pa.Table:

@@ -17,6 +17,7 @@ from ..reviews import UserInputError
 _RECORD_NAME = "run.json"
 _MANIFEST_NAME = "manifest.json"
 _LOCK_NAME = "_train.lock"
+_LENGTH_LIMITS = ("max_review_length", "max_summary_length")  # a new run takes them from its data
 
 
 class RunIdentity(TypedDict):
@@ -125,7 +126,7 @@ class RunDirectory:
     def get_inherited_settings(self) -> dict[str, object]:
         """The settings that a resumed run keeps, although their defaults have changed since it started."""
         return (
-            {name: self.identity["model"][name] for name in VERSION_1_SETTINGS}
+            {name: self.identity["model"][name] for name in (*VERSION_1_SETTINGS, *_LENGTH_LIMITS)}
             if self.identity and self.complete_checkpoints
             else {}
         )

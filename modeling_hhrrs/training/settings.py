@@ -18,6 +18,7 @@ _DATA_DERIVED_FIELDS = {
     "num_products",
     "data_split",
     "data_columns",
+    "languages",
     "has_summary_statistics",
     "has_outdated_statistics",
     "has_unrecorded_training",

@@ -15,13 +15,14 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.identity import compute_customer_key
 from ..reranking import HASH_BASE, HASH_BITS, MAX_BIGRAM_COUNT, MAX_NAME_COUNT, SummaryStatistics, look_up
-from ..reviews import compute_digest
+from ..reviews import compute_copy_digest, compute_digest
 
 MIN_CUSTOMER_COUNT = 3
 _MAX_SUMMARY_COUNT = 100_000
 _MAX_TEXT_COUNT = 20_000
 _MAX_SUMMARY_TOKENS, _MAX_TEXT_TOKENS = 32, 400
 _POLARITY_L2 = 1.0
+_TEXT_EDGE_LENGTH = 40
 _WORD_INSIDE_SENTENCE = re.compile(r"(?<=[a-z,] )[^\W\d_]{2,}")
 _ORDINARY_WORD = re.compile(r" [^\W\d_]{2,}")
 
@@ -30,7 +31,8 @@ class _Sources(NamedTuple):
     """Digests (reviews,) that show which reviews were written independently."""
 
     customers: np.ndarray  # 0 without a customer id
-    texts: np.ndarray
+    text_starts: np.ndarray  # near copies share their start or their end
+    text_ends: np.ndarray
     summaries: np.ndarray
 
 
@@ -45,7 +47,8 @@ def fit_summary_statistics(
     token_ids = _tokenize(tokenizer, summaries, _MAX_SUMMARY_TOKENS)
     sources = _Sources(
         customers=np.array([compute_customer_key(value) if value else 0 for value in customer_ids]),
-        texts=reviews["copy_digest"].to_numpy(),
+        text_starts=_digest_slices(reviews["text"], 0, _TEXT_EDGE_LENGTH),
+        text_ends=_digest_slices(reviews["text"], -_TEXT_EDGE_LENGTH, None),
         summaries=statistics.compute_text_hashes(token_ids).numpy(),
     )
     is_shared_word = _get_shared_word_mask(statistics, token_ids, sources, ordinary_hashes)
@@ -57,6 +60,10 @@ def fit_summary_statistics(
         text_ids = _tokenize(tokenizer, texts, _MAX_TEXT_TOKENS)
         text_mask = _get_shared_word_mask(statistics, text_ids, sources, ordinary_hashes)
         _count_copies(statistics, statistics.word_ids[text_ids] * text_mask, token_ids[: len(texts)])
+
+
+def _digest_slices(texts: pa.ChunkedArray, start: int, stop: int | None) -> np.ndarray:
+    return np.array([compute_copy_digest(text[start:stop]) for text in texts.to_pylist()])
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> torch.Tensor:
@@ -119,7 +126,9 @@ def _get_shared_mask(keys: torch.Tensor, sources: _Sources) -> torch.Tensor:
     One person may have written all the reviews without a customer id, and all the copies of a text.
     """
     rows, columns = (keys.numpy() * (sources.customers[: len(keys), None] != 0)).nonzero()
-    shared_keys = _find_shared_keys(keys.numpy()[rows, columns], sources.customers[rows], sources.texts[rows])
+    shared_keys = _find_shared_keys(
+        keys.numpy()[rows, columns], sources.customers[rows], sources.text_starts[rows], sources.text_ends[rows]
+    )
     return torch.isin(keys, torch.from_numpy(shared_keys))
 
 
@@ -137,7 +146,9 @@ def _get_shared_word_mask(
     end_indices = torch.where(is_boundary.roll(-1, -1), positions, positions[-1]).flip(-1).cummin(-1).values.flip(-1)
     word_hashes = statistics.compute_word_hashes(token_ids).gather(1, end_indices)
     rows, columns = (torch.isin(word_hashes, ordinary_hashes) & (word_ids > 0)).numpy().nonzero()
-    shared_ids = _find_shared_keys(word_ids.numpy()[rows, columns], sources.summaries[rows], sources.texts[rows])
+    shared_ids = _find_shared_keys(
+        word_ids.numpy()[rows, columns], sources.summaries[rows], sources.text_starts[rows], sources.text_ends[rows]
+    )
     return _get_shared_mask(word_ids, sources) | torch.isin(word_ids, torch.from_numpy(shared_ids))
 
 
@@ -216,12 +227,14 @@ def _fit_polarity(
 
 def _find_names(statistics: SummaryStatistics, texts: Iterable[str], sources: _Sources) -> None:
     """A name is a word that more customers capitalise inside a sentence than do not."""
-    customers_by_word, texts_by_word = defaultdict(set), defaultdict(set)
-    for text, customer, text_digest in zip(texts, sources.customers.tolist(), sources.texts.tolist(), strict=False):
-        for word in _WORD_INSIDE_SENTENCE.findall(text) if customer else ():
-            customers_by_word[word].add(customer)
-            texts_by_word[word].add(text_digest)
-    counts = Counter({word: min(len(users), len(texts_by_word[word])) for word, users in customers_by_word.items()})
+    rows_by_word = defaultdict(list)
+    for row, text in enumerate(texts):
+        for word in _WORD_INSIDE_SENTENCE.findall(text) if sources.customers[row] else ():
+            rows_by_word[word].append(row)
+    labels = sources.customers, sources.text_starts, sources.text_ends
+    counts = Counter(
+        {word: min(len(set(values[rows].tolist())) for values in labels) for word, rows in rows_by_word.items()}
+    )
     hashes = [
         _compute_word_hash(word.casefold())
         for word, count in counts.most_common()

@@ -34,6 +34,7 @@ from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, den
 from ..data.reading import read_table
 from ..data.review_table import ReviewTable
 from ..data.tables import compute_table_fingerprint
+from ..data.trained_texts import get_trained_mask, read_trained_digests
 from ..device_kernels import exclude_cudnn_attention, is_on_gpu
 from ..generation import check_adapter_type
 from ..hub import CARD_NAME, compute_weights_digest, create_staging_directory, replace_checkpoint
@@ -597,12 +598,22 @@ class HHRRSTrainer(Seq2SeqTrainer):
             directory = self._output_directory
             write_model_card(directory, self._summarize_training(), compute_weights_digest(directory))
 
+    def _get_held_out_metrics(self) -> dict[str, float]:
+        """Those of the last evaluation, unless most of its reviews are training reviews."""
+        evaluation, trained_digests = self.last_evaluation, read_trained_digests(self.hhrrs.private_files)
+        if evaluation is None:
+            return {}
+        is_trained = (
+            trained_digests is not None and get_trained_mask(evaluation.dataset.reviews, trained_digests).mean() > 0.5
+        )
+        return {} if is_trained else evaluation.metrics
+
     def _summarize_training(self) -> TrainingSummary:
         return TrainingSummary(
             config=self.hhrrs.config,
             settings=get_training_settings(self.args) | get_model_settings(self.hhrrs.config, self.processing_class),
             reviews=self._train_reviews,
-            metrics=self.last_evaluation.metrics if self.last_evaluation else {},
+            metrics=self._get_held_out_metrics(),
             step_count=self._loaded_step or self.state.global_step,
             is_adapter=has_adapter(self.hhrrs),
         )

@@ -52,6 +52,10 @@ LAYOUTS = {
             "time": "Comment Date, Order Date",
         },
     ),
+    "Spryker": (
+        "customer_reference, abstract_product_sku, description, summary, rating, created_at",
+        {"customer_id": "nickname", "product_id": "locale_name"},
+    ),
     "Okendo": ("email, handle, body, title, rating, dateCreated", {"customer_id": "name", "time": "replyDateCreated"}),
     "Sephora": (
         "author_id, product_id, review_text, review_title, rating, submission_time",
@@ -150,6 +154,8 @@ def test_nested_columns_are_matched_by_their_paths():
         ({"Review Title": ["", ""], "title": ["Mug", "Jug"]}, "summary", [None, None]),
         ({"summary": ["", ""], "Review Title": ["Hot", "Cold"]}, "summary", ["Hot", "Cold"]),
         ({"title": ["Hot", "Cold"], "summary_generated": ["true", "false"]}, "summary", [None, "Cold"]),
+        ({"title": ["Hot", "Cold"], "Summary Generated": ["t", "f"]}, "summary", [None, "Cold"]),
+        ({"title": ["Blue kettle", "Tin mug"] * 3, "stars": [1, 2, 5, 5, 4, 3]}, "summary", [None] * 6),
         ({"rating": ["PG", "PG"], "score": [4, 2]}, "rating", [4, 2]),
         ({"stars": [4, 2], "overall": [4, 2]}, "rating", [4, 2]),
         ({"buyer": [True, False], "published": [1, 0]}, "customer_id", [None, None]),

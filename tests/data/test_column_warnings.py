@@ -64,10 +64,32 @@ def test_a_field_that_only_the_model_disables_gets_a_warning():
     assert "--columns summary=Headline" in warning
 
 
-def test_a_title_that_is_the_name_of_the_product_gets_a_warning():
-    rows = create_rows(asin=["a", "b"] * 3, title=["Blue mug", "Glass jug"] * 3)
+@pytest.mark.parametrize(("name", "field"), [("title", "summary"), ("author", "customer_id")])
+def test_a_column_that_describes_the_product_is_not_read(name, field):
+    report = read_report(create_rows(book_id=["a", "b"] * 3, **{name: ["Ada Marlow", "The Glass Jug"] * 3}))
+    (warning,) = report["warnings"]
+    assert field not in report["columns"] and f"--columns {field}={name}" in warning
+
+
+def test_job_titles_are_not_read_as_customers():
+    roles = ["Current Employee - Chef", "Former Employee - Waiter", "Current Employee - Chef"]
+    report = read_report(create_rows(authorInfo=roles))
+    assert "customer_id" not in report["columns"] and len(report["warnings"]) == 1
+    assert read_report(create_rows(author=["By Ada Marlow", "By Bo Kim"]))["columns"]["customer_id"] == "author"
+
+
+def test_a_sparse_email_column_gets_a_warning_that_names_a_fuller_one():
+    rows = create_rows(email=["a@x", "", "", ""], full_name=["Ada Marlow", "Bo Kim", "Bo Kim", "Cy Dunn"])
     (warning,) = read_report(rows)["warnings"]
-    assert "'title' is read as summary" in warning and "--columns summary=" in warning
+    assert "only 1 of the first 4 rows" in warning and "customer_id=full_name" in warning
+
+
+@pytest.mark.parametrize(
+    ("values", "field"), [(["Ada Marlow", "Bo", "Cy"], "customer_id"), (["Kettle K200, 1.7 l"] * 3, "product_id")]
+)
+def test_a_column_called_name_is_suggested_for_one_field(values, field):
+    (warning,) = read_report(create_rows(name=values))["warnings"]
+    assert f"--columns {field}=name" in warning
 
 
 def test_load_reviews_logs_the_warnings(caplog):

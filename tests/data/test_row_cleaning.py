@@ -79,6 +79,7 @@ def test_a_reply_row_is_not_a_review():
         ("reviewer_name", ["John", "John S.", "John Smith", "john42"], [None, None, "John Smith", "john42"]),
         ("author", ["John", "Zoë", "John Smith"], [None, None, "John Smith"]),
         ("author", ["Wanderer", "ada_e", "bo77"], ["Wanderer", "ada_e", "bo77"]),
+        ("reviewer_name", ["mike", "mike_r", "山田"], [None, "mike_r", "山田"]),
         ("user_id", ["John", "Mary"], ["John", "Mary"]),
     ],
 )

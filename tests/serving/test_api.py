@@ -177,6 +177,11 @@ def test_a_deletion_that_matches_several_reviews_gets_409_and_changes_nothing(st
     assert store_client.request("DELETE", "/reviews", REVIEW).body == {"deleted": 1}
 
 
+def test_a_posted_title_that_is_marked_as_generated_is_not_the_customers(store_client, store):
+    store_client.request("POST", "/reviews", REVIEW | {"summary_generated": True})
+    assert store.table.reviews_of("product", "amp")[0]["summary"] is None
+
+
 def test_invalid_writes_change_nothing(store_client, store):
     for invalid_review in {"text": "no id"}, REVIEW | {"rating": 6}, REVIEW | {"customer_history": []}:
         status, content, _ = store_client.request("POST", "/reviews", [REVIEW, invalid_review])

@@ -68,6 +68,21 @@ def test_erasure_by_email_works_beside_a_customer_id_but_a_display_name_erases_n
         assert [store.delete_customer(name) for name in ("a@x", "Bo")] == [1, 0]
 
 
+def test_erasure_by_email_deletes_the_reviews_that_were_posted_under_the_customers_id(path):
+    with open_store(path, [create_row("Exported", customer_id=1, email="a@x")]) as store:
+        store.add_reviews([create_review("1", "Posted")])
+        assert store.delete_customer("a@x") == 2
+
+
+@pytest.mark.parametrize("changes", [{"text": "Loud [removed]"}, {"text": ""}, {"product_id": "mug"}])
+def test_a_review_that_was_posted_without_an_id_follows_the_id_of_its_row(path, changes):
+    row = create_row("Loud, call 555", customer_id="ann", review_id="r1")
+    with open_store(path) as store:
+        store.add_reviews([create_review("ann", row["text"])])
+    assert list_after_restart(path, [row]) == [row["text"]]
+    assert list_after_restart(path, [row | changes]) == ([changes["text"]] if changes.get("text") else [])
+
+
 def test_an_erased_customers_later_review_is_history_but_an_undated_one_is_not(path):
     with open_store(path) as store:
         store.delete_customer("ann")

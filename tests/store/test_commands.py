@@ -47,6 +47,14 @@ def test_only_missing_publishes_a_title_that_was_posted(cli, trained, data, stor
     assert cli("summarize", trained, data, "--store", store_path, "--only_missing").rows[0]["final_summary"] == "Edited"
 
 
+def test_only_missing_keeps_an_exported_title_that_a_post_omits(cli, trained, data, tmp_path, monkeypatch):
+    install_mock_pipeline(monkeypatch)
+    with open_store(tmp_path / "store.sqlite", REVIEWS) as store:
+        store.add_reviews([create_review(**REVIEWS[0] | {"summary": None})])
+    rows = cli("summarize", trained, data, "--store", store.path, "--only_missing").rows
+    assert rows[0]["final_summary"] == REVIEWS[0]["summary"]
+
+
 def test_prepare_counts_the_erased_rows(cli, data, store_path, tmp_path):
     report = cli("prepare", data, "--store", store_path, "--output_dir", tmp_path / "prepared").json
     assert report["left_out"]["deleted"] == len(REVIEWS) - len(KEPT_REVIEWS)

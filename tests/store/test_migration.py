@@ -40,6 +40,7 @@ CHANGE_SCRIPT = """
 def create(customer_id, text, **fields):
     return clean_for_storage({"customer_id": customer_id, "product_id": "amp", "text": text} | fields)
 store.delete_customer("Ann")
+store.delete_reviews([create("dee", "Withdrawn")])
 store.delete_reviews([create("bob_1", "Deleted"), create(None, "Good", time="2020-01-04")])
 store.add_reviews([create("bob_1", "Edited", summary="Posted"), create("Ann", "Afterwards"), create(None, "Guest")])
 print(json.dumps(store.table.reviews_of("product", "amp"), default=str))
@@ -76,6 +77,18 @@ def test_migrated_changes_apply_to_a_larger_export(path):
     with open_store(path, EXPORT + rows) as store:
         texts = list_values(store, "text")
     assert sorted(texts) == ["Afterwards", "By Dan", "By Eve", "By Fay", "Edited", "Good", "Guest", "Kept"]
+
+
+def test_a_migrated_deletion_applies_although_its_customers_name_is_now_no_id(path):
+    with open_store(path, [{"reviewer_name": "dee", "product_id": "amp", "text": "Withdrawn"}]) as store:
+        assert "Withdrawn" not in list_values(store, "text")
+
+
+def test_a_migrated_deletion_follows_the_id_of_its_row(path):
+    row = {"review_id": "r1", "author": "bob_1", "product_id": "amp"}
+    for text in "Deleted", "Moderated":
+        with open_store(path, [row | {"text": text}]) as store:
+            assert "r1" not in list_values(store, "review_id")
 
 
 def test_a_command_reads_the_store_without_migrating_it(release, path):

@@ -46,3 +46,11 @@ def test_a_pass_that_cannot_train_discards_nothing(trained):
     with torch.no_grad():
         model.train()(**inputs)
     assert model.eval().summary_statistics is not None and not model.config.has_unrecorded_training
+
+
+def test_a_loop_in_evaluation_mode_discards_the_fitted_state_too(trained):
+    model = load_model(trained)
+    loss = model(**model.processor({"text": "good amp", "summary": "good"})).loss
+    assert model.summary_statistics is not None
+    loss.backward()
+    assert model.summary_statistics is None and model.config.has_unrecorded_training

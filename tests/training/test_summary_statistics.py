@@ -32,6 +32,7 @@ def create_planted_reviews(phrase, customer_count):
         pytest.param(lambda index, phrase: {"customer_id": "Anonymous"}, id="no ids"),
         pytest.param(lambda index, phrase: {"customer_id": ["a@x", "A@x", "A@X"][index % 3]}, id="one id in any case"),
         pytest.param(lambda index, phrase: {"text": f"written by {phrase}" + "!" * index}, id="copies"),
+        pytest.param(lambda index, phrase: {"text": f"{'long ' * 9}by {phrase} visit {index}"}, id="near copies"),
         pytest.param(
             lambda index, phrase: {"customer_id": None, "summary": f"{phrase} {index}"}, id="a guest's signature"
         ),

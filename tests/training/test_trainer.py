@@ -252,3 +252,12 @@ def test_an_unsupported_constructor_argument_is_refused_by_name(bart, tmp_path, 
 def test_ignore_keys_for_eval_is_refused_before_training(bart, tmp_path):
     with pytest.raises(UserInputError, match="ignore_keys_for_eval"):
         create_trainer(create_model(bart), tmp_path).train(ignore_keys_for_eval=["logits"])
+
+
+def test_the_card_does_not_report_training_reviews_as_held_out(bart, tmp_path):
+    trainer = create_trainer(create_model(bart), tmp_path, max_steps=1, generation_max_length=4)
+    trainer.train()
+    for seed, is_reported in (0, False), (1, True):
+        trainer.evaluate(generate_reviews(8, seed))
+        trainer.save_model()
+        assert ("held-out reviews" in (tmp_path / "README.md").read_text()) == is_reported

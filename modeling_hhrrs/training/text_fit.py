@@ -1,0 +1,86 @@
+"""How well a backbone's tokenizer fits the training texts, and the length limits and card language that follow."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import yaml
+from huggingface_hub import ModelCard, hf_hub_download
+from transformers import PreTrainedTokenizerBase
+
+from ..checkpoint import create_generation_config
+from ..data.tables import sample_evenly
+from ..hub import CARD_NAME
+from ..modeling_hhrrs import HHRRSForConditionalGeneration
+from ..runtime.loading import get_processor
+
+_SAMPLE_SIZE = 2000
+_MAX_CHARACTER_COUNT = 2000  # of a text in the sample
+_MAX_SUMMARY_LENGTH = 128
+_MAX_TRUNCATED_FRACTION = 0.01
+# bart-base has about 1.3 tokens for a word of English, and 2 or more for one of other languages in Latin script.
+_MAX_TOKENS_PER_WORD = 1.75
+_MAX_WORD_LENGTH = 15  # on average; beyond it the script has no spaces
+_MAX_FRAGMENT_FRACTION = 0.2  # of the tokens, which are part of a character or unknown
+
+
+def fit_length_limits(
+    model: HHRRSForConditionalGeneration, reviews: pa.Table, fixed_names: Collection[str], fits_tokenizer: bool
+) -> dict[str, int]:
+    """Raises each of the processor's limits that would truncate over 1% of `reviews`, and returns the new ones.
+
+    Args:
+        fixed_names: The settings that the user has set.
+        fits_tokenizer: The result of `check_tokenizer_fit`. If true, a long review is truncated as usual.
+    """
+    processor, limits = get_processor(model), {}
+    max_positions = min(processor.tokenizer.model_max_length, model.config.max_position_embeddings)
+    ceilings = {"summary": min(_MAX_SUMMARY_LENGTH, max_positions - 1)}
+    if not fits_tokenizer:
+        ceilings["text"] = max_positions * 3 // 4  # the customer's earlier summaries follow the review
+    for column, ceiling in ceilings.items():
+        name = "max_summary_length" if column == "summary" else "max_review_length"
+        token_ids = _tokenize(processor.tokenizer, _sample_texts(reviews, column))
+        lengths = np.array([len(ids) + 2 for ids in token_ids])  # with <s> and </s>
+        is_truncated = lengths > getattr(processor, name)
+        if name not in fixed_names and is_truncated.sum() > _MAX_TRUNCATED_FRACTION * len(lengths):
+            limits[name] = min(int(lengths.max()), ceiling)
+    limits = {name: limit for name, limit in limits.items() if limit > getattr(processor, name)}
+    vars(processor).update(limits)
+    if "max_summary_length" in limits:
+        model.generation_config = create_generation_config(model.config, processor.max_summary_length)
+    return limits
+
+
+def check_tokenizer_fit(tokenizer: PreTrainedTokenizerBase, reviews: pa.Table) -> bool:
+    """Whether `tokenizer` keeps most characters of the texts of `reviews` in one piece, and most of their words."""
+    texts = _sample_texts(reviews, "text")
+    token_ids, counts = np.unique([index for ids in _tokenize(tokenizer, texts) for index in ids], return_counts=True)
+    pieces = tokenizer.batch_decode(token_ids[:, None].tolist())
+    is_fragment = np.array(["\ufffd" in piece or piece == tokenizer.unk_token for piece in pieces], dtype=bool)
+    word_count = sum(len(text.split()) for text in texts)
+    has_spaces = sum(map(len, texts)) <= _MAX_WORD_LENGTH * word_count
+    splits_words = has_spaces and counts.sum() > _MAX_TOKENS_PER_WORD * word_count
+    return not splits_words and counts[is_fragment].sum() <= _MAX_FRAGMENT_FRACTION * counts.sum()
+
+
+def read_card_languages(name: str) -> list[str] | None:
+    """The languages in the card of the checkpoint `name`, or None if it has no readable card or names none."""
+    try:
+        path = Path(name, CARD_NAME) if Path(name).is_dir() else Path(hf_hub_download(name, CARD_NAME))
+        language = ModelCard(path.read_text(encoding="utf-8"), ignore_metadata_errors=True).data.get("language")
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+    return [language] if isinstance(language, str) else language
+
+
+def _sample_texts(reviews: pa.Table, column: str) -> list[str]:
+    values = reviews.select([column]).drop_null()
+    return [text[:_MAX_CHARACTER_COUNT] for text in sample_evenly(values, _SAMPLE_SIZE)[column].to_pylist()]
+
+
+def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    if not texts:
+        return []
+    return list(tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"])
