@@ -19,7 +19,7 @@ _SAMPLE_SIZE = 2000
 _MAX_CHARACTER_COUNT = 2000  # of a text in the sample
 _MAX_SUMMARY_LENGTH = 128
 _MAX_TRUNCATED_FRACTION = 0.01
-# bart-base has about 1.3 tokens for a word of English, and 2 or more for one of other languages in Latin script.
+# bart-base has about 1.2 tokens for a word of English, and 2 or more for one of Portuguese or German.
 _MAX_TOKENS_PER_WORD = 1.75
 _MAX_WORD_LENGTH = 15  # on average; beyond it the script has no spaces
 _MAX_FRAGMENT_FRACTION = 0.2  # of the tokens, which are part of a character or unknown
@@ -45,7 +45,7 @@ def fit_length_limits(
         lengths = np.array([len(ids) + 2 for ids in token_ids])  # with <s> and </s>
         is_truncated = lengths > getattr(processor, name)
         if name not in fixed_names and is_truncated.sum() > _MAX_TRUNCATED_FRACTION * len(lengths):
-            limits[name] = min(int(lengths.max()), ceiling)
+            limits[name] = min(2 ** int(lengths.max()).bit_length(), ceiling)  # new texts can exceed the sample's
     limits = {name: limit for name, limit in limits.items() if limit > getattr(processor, name)}
     vars(processor).update(limits)
     if "max_summary_length" in limits:

@@ -32,8 +32,9 @@ def test_no_title_is_truncated_and_the_badly_fitting_tokenizer_is_named_once(tra
     log, language = train(JAPANESE_REVIEWS)
     assert log.count("pretrained on their language") == 1 and language is None
     model = load_model(tmp_path / "run")
-    labels = model.processor(JAPANESE_REVIEWS)["labels"]
-    assert model.processor.decode_summaries(labels)[0] == JAPANESE_TITLE
+    longer_title = JAPANESE_TITLE + "ね"
+    labels = model.processor([*JAPANESE_REVIEWS, {"text": "毎日", "summary": longer_title}])["labels"]
+    assert model.processor.decode_summaries(labels.clamp(min=1)) == [JAPANESE_TITLE] * 5 + [longer_title]
     assert model.generation_config.max_length > labels.shape[1]
 
 
