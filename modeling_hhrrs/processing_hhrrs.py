@@ -25,6 +25,7 @@ from .reviews import (
     clean_review,
     compute_id_digest,
     get_timestamp,
+    remove_part_labels,
     select_history,
 )
 
@@ -401,7 +402,8 @@ class HHRRSProcessor(ProcessorMixin):
     def decode_summaries(self, tokens: Tensor | np.ndarray) -> list[str]:
         """The text of generated summaries (summaries, tokens)."""
         texts = self.tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
-        return [text.rstrip("\ufffd").strip() for text in texts]  # `max_length` can end a summary inside a character
+        # `max_length` can end a summary inside a character.
+        return [remove_part_labels(text.rstrip("\ufffd").strip()) for text in texts]
 
     def to_dict(self) -> dict[str, object]:
         # The base class deep-copies every attribute, which would include an attached table of reviews.

@@ -71,6 +71,18 @@ MAX_FIELD_LENGTH = 1_000_000
 # Different customers write "Works great" independently, so a text of fewer bytes does not identify a review.
 MIN_IDENTIFYING_LENGTH = 50
 EPOCH = datetime(1970, 1, 1)
+# The words that name the positive and the negative part of a text.
+PART_PAIRS = [
+    ("positive", "negative"),
+    ("positives", "negatives"),
+    ("pros", "cons"),
+    ("liked", "disliked"),
+    ("likes", "dislikes"),
+    ("advantages", "disadvantages"),
+    ("strengths", "weaknesses"),
+]
+PART_WORDS = [word for pair in PART_PAIRS for word in pair]
+_PART_LABEL = re.compile(rf"\b(?:{'|'.join(map(str.capitalize, PART_WORDS))}):")
 
 # Placeholders, in lower case.
 _NULL_STRINGS = frozenset({"", "null", "none", "nan", "nat", "n/a", "#n/a", "na", "<na>", "\\n"})
@@ -190,6 +202,12 @@ def clean_id(value: object, entity_type: str) -> str | None:
     if text.endswith(".0") and text[:-2].isdecimal():  # an integer column that was saved as floats
         text = text[:-2]
     return None if text.lower() in (_MISSING_CUSTOMER_IDS if entity_type == "customer" else MISSING_STRINGS) else text
+
+
+def remove_part_labels(summary: str) -> str:
+    """A model that was not trained on joined texts copies their labels: "Negative: No hot water"."""
+    start, *parts = _PART_LABEL.split(summary)
+    return summary if start else ", ".join(filter(None, (part.strip(" ,.;") for part in parts)))
 
 
 def classify_filler_title(summary: str, text: str) -> str | None:

@@ -157,3 +157,16 @@ def test_a_text_is_never_cut_inside_a_character(bart, max_summary_length):
     labels = processor({"text": "a", "summary": title})["labels"]
     assert title.startswith(processor.decode(labels[0], skip_special_tokens=True))
     assert max_summary_length - 3 < labels.shape[1] <= max_summary_length
+
+
+@pytest.mark.parametrize(
+    ("generated", "expected"),
+    [
+        ("Positive: Wifi did not work", "Wifi did not work"),
+        ("Pros: Light. Cons: loud", "Light, loud"),
+        ("Pros and Cons: a list", "Pros and Cons: a list"),
+        ("Update: it broke.", "Update: it broke."),
+    ],
+)
+def test_a_summary_has_no_label_of_a_joined_text(processor, generated, expected):
+    assert processor.decode_summaries(processor.tokenizer([generated], return_tensors="pt")["input_ids"]) == [expected]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from .column_values import get_rating, is_missing, is_written_title
+from .columns import normalize_name
 from .sample import Sample
 
 _MIN_ROW_COUNT = 5
@@ -26,8 +27,10 @@ def describes_product(sample: Sample, columns: Mapping[str, str], name: str) -> 
     row_count = sum(group.total() for group in groups)
     constant_groups = [group for group in groups if len(group) == 1]
     distinct_count = len({value for group in constant_groups for value in group})
+    # A reader's own export has each book once, so only the columns' names show whose title and author these are.
+    is_book_attribute = name.lower() in ("title", "author") and normalize_name(columns["product_id"]) == "bookid"
     return (
-        row_count >= _MIN_ROW_COUNT
+        (row_count >= _MIN_ROW_COUNT or is_book_attribute)
         and sum(group.total() for group in constant_groups) >= _NEARLY_ALL * row_count
         and distinct_count >= min(len(constant_groups), 2)  # one value for all products describes none of them
     )
@@ -54,7 +57,7 @@ def repeats_across_ratings(sample: Sample, columns: Mapping[str, str], name: str
 def holds_roles(sample: Sample, name: str) -> bool:
     """Whether the values are descriptions that share a word, as "Former Employee - Baker" and "Current Employee"."""
     values = {str(value) for value in sample.get_present_values(name, "customer_id")}
-    phrases = [value.lower().split() for value in values if not re.search(r"\d", value)]
+    phrases = [re.sub(r"[()]", " ", value.lower()).split() for value in values if not re.search(r"\d", value)]
     # The first word does not count, since a scraper leaves "by" before each name.
     word_counts = Counter(word for words in phrases for word in set(words[1:]) if word.isalpha())
     long_count = sum(len(words) >= _MIN_ROLE_WORD_COUNT for words in phrases)

@@ -58,7 +58,8 @@ def match_columns(
         if not name:
             continue
         if (column := sample.find_column(name)) is None:
-            raise UserInputError(f"there is no column {name!r} for {field}; the columns are {sample.format_names()}")
+            absent = next((part for part in name.split(JOIN_SEPARATOR) if not sample.find_column(part)), name)
+            raise UserInputError(f"there is no column {absent!r} for {field}; the columns are {sample.format_names()}")
         if field != "text" and column not in sample.paths:
             raise UserInputError(f"only the text can join several columns, got {field}={name}")
         columns[field] = column
@@ -106,8 +107,12 @@ def holds_other_content(sample: Sample, columns: Mapping[str, str], name: str, m
         return describes_product(sample, columns, name) or (
             match.terms == {"title"} and repeats_across_ratings(sample, columns, name)
         )
-    is_name_column = _may_hold_personal_names(match)
-    return is_name_column and (describes_product(sample, columns, name) or holds_roles(sample, name))
+    if not _may_hold_personal_names(match):
+        return False
+    title_column = sample.find_column("title")
+    if "product_id" not in columns and title_column and repeats_across_ratings(sample, columns, title_column):
+        columns = {**columns, "product_id": title_column}
+    return describes_product(sample, columns, name) or holds_roles(sample, name)
 
 
 def has_titles_in_texts(sample: Sample, columns: Mapping[str, str]) -> bool:
@@ -160,8 +165,11 @@ def _may_hold_personal_names(match: NameMatch) -> bool:
 
 
 def _drop_reply_columns(matches: dict[str, NameMatch]) -> dict[str, NameMatch]:
-    """Beside "Review Content", Yotpo's "Comment Content" and "Comment Date" are those of the shop's reply."""
-    if not any(match.field == "text" and "review" in match.terms for match in matches.values()):
+    """Beside "Review Content", Yotpo's "Comment Content" is the shop's reply, as "comment.content" beside "content"."""
+    texts = [match for match in matches.values() if match.field == "text"]
+    if any("comment" not in match.terms for match in texts):
+        matches = {name: match for name, match in matches.items() if not name.startswith("comment.")}
+    if not any("review" in match.terms for match in texts):
         return matches
     return {
         name: match

@@ -88,7 +88,7 @@ def is_written_title(value: object) -> bool:
 
 
 def _is_prose(value: object) -> bool:
-    return isinstance(value, str) and value.lower() not in _BOOLEANS and not re.fullmatch(r"[\d.,\s]+", value)
+    return isinstance(value, str) and value.lower() not in _BOOLEANS and not re.fullmatch(r"[\d.,%\s]+", value)
 
 
 def _is_id(value: object) -> bool:

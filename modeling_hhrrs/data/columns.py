@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..reviews import COLUMN_FIELDS, HISTORY_FIELDS, FieldName, UserInputError
+from ..reviews import COLUMN_FIELDS, HISTORY_FIELDS, PART_WORDS, FieldName, UserInputError
 
 # A name is read as a set of terms. Each term has these spellings.
 _SPELLINGS = {
@@ -97,17 +97,6 @@ _SCALE_SUFFIX = re.compile(r"(?:outof|1to|1)(?:5|10|100)$")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _MAX_NAME_LENGTH = 64
 JOIN_SEPARATOR = "+"
-# The words that name the positive and the negative part of a text.
-PART_PAIRS = [
-    ("positive", "negative"),
-    ("positives", "negatives"),
-    ("pros", "cons"),
-    ("liked", "disliked"),
-    ("likes", "dislikes"),
-    ("advantages", "disadvantages"),
-    ("strengths", "weaknesses"),
-]
-_PART_WORDS = [word for pair in PART_PAIRS for word in pair]
 
 
 class NameMatch(NamedTuple):
@@ -148,9 +137,9 @@ def match_name(name: object) -> NameMatch | None:
 
 @lru_cache(maxsize=4096)
 def match_part_name(name: object) -> str | None:
-    """The word of `PART_PAIRS` in a name such as "pros" or "review_text_liked", or None for any other name."""
+    """The word of `PART_WORDS` in a name such as "pros" or "review_text_liked", or None for any other name."""
     normalized = normalize_name(name)
-    for word in _PART_WORDS:
+    for word in PART_WORDS:
         for remainder in {normalized.removeprefix(word), normalized.removesuffix(word)} - {normalized}:
             if not remainder or ((match := match_name(remainder)) and match.field == "text"):
                 return word

@@ -28,16 +28,20 @@ class DerivedTitles:
     Args:
         columns: The result of `match_columns`, which has a summary.
         read_rows: Reads the entire part. It is called only if the sample has products whose title repeats.
+        infers_words: Whether to find score words by their distribution too, and not only the known ones.
     """
 
-    def __init__(self, sample: Sample, columns: Mapping[str, str], read_rows: Callable[[], Iterable[Row]]) -> None:
+    def __init__(
+        self, sample: Sample, columns: Mapping[str, str], read_rows: Callable[[], Iterable[Row]], infers_words: bool
+    ) -> None:
         self._sample, self._columns = sample, columns
         self._name_paths = [
             path
             for name, path in sample.paths.items()
             if name != columns["summary"] and (match := match_name(name)) and match.field == "product_id"
         ]
-        self._score_words = self._find_score_words() if "rating" in columns else set()
+        self._score_words = self._find_score_words(infers_words) if "rating" in columns else set()
+        self.inferred_words = sorted(self._score_words - _SCORE_WORDS.keys())
         self._product_names: dict[str, int] = {}
         if "product_id" in columns:
             repeated_count = sum(self._find_product_names(sample.rows).values())
@@ -77,7 +81,7 @@ class DerivedTitles:
             if len(product_counts) > 1
         }
 
-    def _find_score_words(self) -> set[str]:
+    def _find_score_words(self, infers_words: bool) -> set[str]:
         """The titles that follow from the rating, if the file has such titles for three ratings or more."""
         ratings_by_title: dict[str, list[float]] = defaultdict(list)
         for title, value, _ in self._iterate_titles(self._sample.rows, "rating"):
@@ -93,7 +97,7 @@ class DerivedTitles:
             score = _SCORE_WORDS[title] if is_known else statistics.median_low(ratings)
             min_count = max(_MIN_SCORE_WORD_COUNT, _MIN_FRACTION * rating_counts[math.floor(score)])
             near_count = sum(abs(rating - score) <= tolerance for rating in ratings)
-            if (is_known or len(ratings) >= min_count) and near_count >= 0.8 * len(ratings):
+            if (is_known or (infers_words and len(ratings) >= min_count)) and near_count >= 0.8 * len(ratings):
                 scores[title] = score
         fraction = sum(len(ratings_by_title[title]) for title in scores) / max(rating_counts.total(), 1)
         # Where a five-star shop has no other titles, its customers have chosen these from a list.

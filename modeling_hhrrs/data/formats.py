@@ -176,8 +176,8 @@ def _stream_reviews(file: File, options: ReadOptions, text_column: str | None) -
 
 
 def _read_xml(file: File, options: ReadOptions) -> Rows:
-    """The document declares its own encoding."""
-    with _open_binary(file) as stream:
+    """`options.encoding` overrides the document's own declaration, in which the parser supports no CJK encoding."""
+    with _open_text(file, options) if options.encoding else _open_binary(file) as stream:
         yield from number_rows(iterate_xml_reviews(stream, MAX_LINE_LENGTH))
 
 

@@ -7,7 +7,7 @@ from ..reviews import HISTORY_FIELDS
 from .column_values import KeyPath, Row, format_key_path, get_value, iterate_key_paths
 from .columns import is_text_column, match_name
 from .json_stream import JsonStream
-from .xml_feeds import is_feed_review
+from .xml_feeds import describes_app
 
 _LIST_KEYS = ("reviews", "data", "results", "items")  # in order of precedence
 _FEED_PATH = ("feed", "entry")
@@ -71,8 +71,11 @@ def _iterate_items(
             if match and match.field in ("customer_id", "product_id") and key_path[0] != path[length]:
                 ids[key_path[0]] = parent[key_path[0]]
     if path == _FEED_PATH:  # its author is the store
-        ids, items = {}, filter(is_feed_review, map(_convert_feed_value, items))
+        entries = (item for item in items if not (isinstance(item, dict) and describes_app(item)))
+        ids, items = {}, map(_convert_feed_value, entries)
     for item in items:
+        if path[-1] == "products" and isinstance(item, dict) and _find_list_paths(item, text_column, 1):
+            item = {("product_id" if key == "id" else key): value for key, value in item.items()}
         for review in iterate_reviews(item, text_column, depth + len(path)):
             yield ids | review if ids and isinstance(review, dict) else review
 

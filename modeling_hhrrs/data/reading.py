@@ -52,7 +52,7 @@ class Reader:
             is_clean = part.prepared_settings and (self.options.columns_are_hints or not self.options.columns)
             yield from self._read_prepared_part(part) if is_clean else self._read_raw_part(part)
         except UserInputError as error:
-            raise UserInputError(f"{part.name}: {error}.") from None
+            raise UserInputError(f"{part.name}: {str(error).removesuffix('.')}.") from None
 
     def read_part_table(self, part: Part) -> pa.Table:
         """Every row of `part`, as a table with `SCHEMA`."""

@@ -35,7 +35,7 @@ from .column_warnings import (
     find_disabled_column_warnings,
     list_possible_summary_columns,
 )
-from .columns import format_columns_flag, is_candidate_column, normalize_name, parse_columns
+from .columns import format_columns_flag, is_candidate_column, match_name, normalize_name, parse_columns
 from .dates import AmbiguousDateError, DateParser, is_relative_date
 from .derived_titles import DerivedTitles
 from .identity import compute_customer_keys
@@ -111,12 +111,12 @@ class RowCleaner:
         )
         customer_column = self._columns.get("customer_id")
         self._shared_names: set[str] = set()
-        if customer_column and may_have_shared_names(sample, customer_column):
+        if customer_column and not self._is_confirmed("customer_id") and may_have_shared_names(sample, customer_column):
             self._shared_names = find_shared_names(sample, self._columns, self._read_rows())
-        has_summary_column = "summary" in self._columns
-        self._derived_titles = (
-            DerivedTitles(sample, dict(self._columns), self._read_rows) if has_summary_column else None
-        )
+        self._derived_titles = None
+        if "summary" in self._columns:
+            infers_words = not self._is_confirmed("summary")
+            self._derived_titles = DerivedTitles(sample, dict(self._columns), self._read_rows, infers_words)
         alias_columns = {*find_alias_columns(sample, customer_column), *map(sample.find_column, options.alias_columns)}
         self._alias_paths = [sample.paths[name] for name in alias_columns if name and name != customer_column]
         self._needs_summaries = options.needs_summaries and "summary" not in parse_columns(options.columns)
@@ -132,6 +132,11 @@ class RowCleaner:
             *find_column_warnings(sample, self._columns, self._explicit_columns),
             *find_disabled_column_warnings(sample, disabled_by_model),
         ]
+        if self._derived_titles and (words := self._derived_titles.inferred_words):
+            self.column_warnings.append(
+                f"The titles {', '.join(map(repr, words))} follow from the rating, so they were read as missing "
+                f"({self._format_override('summary')})."
+            )
         self.cell_warnings: dict[str, Occurrences] = defaultdict(Occurrences)  # by the warning's text
         self.filler_title_counts: Counter[str] = Counter()
 
@@ -203,6 +208,19 @@ class RowCleaner:
             review["summary"] = None
         return review
 
+    def _is_confirmed(self, field_name: str) -> bool:
+        """Whether the user has named a column that its name alone would select, which keeps all of its values."""
+        return field_name in self._explicit_columns and self._is_named_as_field(field_name)
+
+    def _is_named_as_field(self, field_name: str) -> bool:
+        match = match_name(self._columns[field_name])
+        return match is not None and match.field == field_name
+
+    def _format_override(self, field_name: str) -> str:
+        if self._is_named_as_field(field_name):
+            return f"{format_columns_flag(**{field_name: self._columns[field_name]})} keeps them"
+        return f"to keep them, rename the column to {field_name} and pass --columns {field_name}={field_name}"
+
     def _classify_derived_title(self, title: str, row: Row) -> str | None:
         return None if self._derived_titles is None else self._derived_titles.classify_title(title, row)
 
@@ -253,7 +271,7 @@ class RowCleaner:
             self._add_warning(f"First names in the column {name!r} were read as missing ({flag} keeps them)", location)
         else:
             warning = f"Names in the column {name!r} that many people share were read as missing"
-            self._add_warning(f"{warning} (a column named customer_id keeps them)", location)
+            self._add_warning(f"{warning} ({self._format_override('customer_id')})", location)
         return True
 
     def _record_unreadable_value(self, values: Row, field_name: str, error: UserInputError, location: str) -> None:

@@ -35,7 +35,7 @@ class Sample:
         if JOIN_SEPARATOR in name:
             parts = [self.find_column(part.strip()) for part in name.split(JOIN_SEPARATOR)]
             if all(parts):
-                return JOIN_SEPARATOR.join(map(str, parts))
+                return JOIN_SEPARATOR.join(dict.fromkeys(map(str, parts)))
         normalized = normalize_name(name)
         matches = [column for column in self.paths if normalize_name(column) == normalized]
         return matches[0] if len(matches) == 1 else None

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from math import comb
 
 from ..reviews import clean_id
 from .column_values import Row, get_value
@@ -14,6 +15,7 @@ _MIN_DISTINCT_COUNT = 20
 _MIN_SINGLE_FRACTION = 0.75
 _MIN_OUTLIER_COUNT, _MIN_OUTLIER_FRACTION = 10, 0.01
 _MIN_REPEAT_COUNT, _MIN_REPEAT_FRACTION = 2, 0.1
+_MIN_EXPECTED_COLLISIONS = 4
 
 
 def may_have_shared_names(sample: Sample, name: str) -> bool:
@@ -48,11 +50,19 @@ def find_shared_names(sample: Sample, columns: Mapping[str, str], rows: Iterable
         repeat_counts: Counter[str] = Counter()
         for (name, _), count in pair_counts.items():
             repeat_counts[name] += count - 1
+        # A guest's word would coincide on a product by chance, so one that never does is a prolific customer.
+        product_counts = Counter(filter(None, products_by_review.values()))
+        collision_rate = sum(comb(count, 2) for count in product_counts.values()) / comb(counts.total(), 2)
+        prolific_names = {
+            name
+            for name in repeated_names
+            if not repeat_counts[name] and collision_rate * comb(counts[name], 2) >= _MIN_EXPECTED_COLLISIONS
+        }
         min_outlier_count = max(_MIN_OUTLIER_COUNT, _MIN_OUTLIER_FRACTION * counts.total())
         shared_names |= {
             name
             for name in repeated_names
             if counts[name] >= min_outlier_count
             or repeat_counts[name] >= max(_MIN_REPEAT_COUNT, _MIN_REPEAT_FRACTION * counts[name])
-        }
+        } - prolific_names
     return shared_names

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..reviews import MISSING_STRINGS, clean_text
+from ..reviews import MISSING_STRINGS, PART_PAIRS, clean_text
 from .column_values import KeyPath, Row, get_value
-from .columns import PART_PAIRS, match_part_name
+from .columns import match_part_name
 
 
 class TextPart(NamedTuple):
@@ -26,7 +26,7 @@ def join_parts(row: Row, parts: Sequence[TextPart]) -> str:
     for path, label in parts:
         value = get_value(row, path)
         text = ", ".join(map(clean_text, value)) if isinstance(value, list) else clean_text(value)
-        # Booking.com's exports have "No Negative" for an empty part.
-        if text.lower() not in MISSING_STRINGS and text.lower() != f"no {label}".lower():
+        # For an empty part, Booking.com's exports have "No Negative", and a scraper's "[]".
+        if (key := text.lower().strip("[]-. ")) not in MISSING_STRINGS and key != f"no {label}".lower():
             texts.append(text if label is None else f"{label}: {text}")
     return " ".join(texts)

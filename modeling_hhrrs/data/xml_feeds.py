@@ -1,6 +1,6 @@
 """Streams the reviews of an XML document, such as Google Merchant's product review feed or an Atom feed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO
 from xml.etree.ElementTree import Element
 
@@ -13,24 +13,25 @@ from .columns import match_name, match_part_name
 _REVIEW_TAGS = ("review", "entry")
 # These are reviews too, unless they contain one.
 _GENERIC_TAGS = ("item", "row", "record")
+_APP_STORE_NAMESPACE = "{http://itunes.apple.com/rss}"
 _MAX_DEPTH = 32
 
 
 class _LimitedStream:
     """Refuses to read more than `limit` bytes between two resets of `byte_count`."""
 
-    def __init__(self, stream: IO[bytes], limit: int) -> None:
+    def __init__(self, stream: IO[bytes] | IO[str], limit: int) -> None:
         self._stream, self._limit = stream, limit
         self.byte_count = 0
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes | str:
         self.byte_count += size
         if self.byte_count > self._limit:
             raise UserInputError(f"an XML element is over the limit of {self._limit:,} bytes")
         return self._stream.read(size)
 
 
-def iterate_xml_reviews(stream: IO[bytes], max_review_size: int) -> Iterator[dict[str, object]]:
+def iterate_xml_reviews(stream: IO[bytes] | IO[str], max_review_size: int) -> Iterator[dict[str, object]]:
     """Yields each review element as a row, in memory that `max_review_size` bytes bound."""
     limited_stream = _LimitedStream(stream, max_review_size)
     ancestors: list[Element] = []
@@ -52,18 +53,22 @@ def iterate_xml_reviews(stream: IO[bytes], max_review_size: int) -> Iterator[dic
             is_review = tag in (*_REVIEW_TAGS, *_GENERIC_TAGS) and len(element) > 0 and not is_wrapper
             if is_review:
                 wrapper_depth = len(ancestors)
-                if is_feed_review(row := _convert_review(element)):
-                    yield row
+                if not describes_app([child.tag.replace(_APP_STORE_NAMESPACE, "im:") for child in element]):
+                    yield _convert_review(element)
             if ancestors and (is_review or not any(other in _GENERIC_TAGS for other in tags[wrapper_depth:])):
                 ancestors[-1].remove(element)
                 limited_stream.byte_count = 0
     except DefusedXmlException:
         raise UserInputError("the XML declares an entity, which is not supported") from None
+    except (ValueError, LookupError) as error:
+        if "encoding" not in str(error):
+            raise
+        raise UserInputError(f"the XML's declared encoding cannot be read ({error}); pass it as --encoding") from None
 
 
-def is_feed_review(entry: object) -> bool:
-    """An App Store feed can begin with an entry for the app itself, which names its developer as "artist"."""
-    return not (isinstance(entry, dict) and "artist" in entry)
+def describes_app(names: Collection[str]) -> bool:
+    """Whether an entry with these children is the one for the app itself, with which an App Store feed can begin."""
+    return "im:rating" not in names and any(name.startswith("im:") for name in names)
 
 
 def _get_local_name(element: Element) -> str:

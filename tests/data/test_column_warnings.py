@@ -71,8 +71,23 @@ def test_a_column_that_describes_the_product_is_not_read(name, field):
     assert field not in report["columns"] and f"--columns {field}={name}" in warning
 
 
-def test_job_titles_are_not_read_as_customers():
-    roles = ["Current Employee - Chef", "Former Employee - Waiter", "Current Employee - Chef"]
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pytest.param(create_rows(book_id=["a", "b"], title=["The Jug", "Salt"], author=["Ada Marlow", "Bo Kim"])),
+        pytest.param(
+            create_rows(title=["The Jug", "Salt"] * 3, author=["Ada Marlow", "Bo Kim"] * 3, rating=[1, 1, 5, 5, 4, 4])
+        ),
+    ],
+    ids=["each book once", "no product column"],
+)
+def test_a_books_title_and_author_are_not_read(rows):
+    assert not {"summary", "customer_id"} & read_report(rows)["columns"].keys()
+
+
+@pytest.mark.parametrize("template", ["{} Employee - {}", "{1} ({0} Employee)"])
+def test_job_titles_are_not_read_as_customers(template):
+    roles = [template.format(*words) for words in [("Current", "Chef"), ("Former", "Waiter"), ("Current", "Chef")]]
     report = read_report(create_rows(authorInfo=roles))
     assert "customer_id" not in report["columns"] and len(report["warnings"]) == 1
     assert read_report(create_rows(author=["By Ada Marlow", "By Bo Kim"]))["columns"]["customer_id"] == "author"

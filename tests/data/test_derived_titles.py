@@ -24,7 +24,11 @@ def test_a_sites_score_words_are_fillers_even_where_each_occurs_once():
 def test_score_words_of_any_language_are_found_by_their_distribution(words):
     ratings = [*words] * 12
     titles = [words[rating] if index % 2 else f"Own title {index}" for index, rating in enumerate(ratings)]
-    assert read_report(create_rows(rating=ratings, title=titles))["generated_titles"]["score_word"] == 18
+    rows = create_rows(rating=ratings, title=titles)
+    report = read_report(rows)
+    assert report["generated_titles"]["score_word"] == 18
+    assert "--columns summary=title keeps them" in report["warnings"][0]
+    assert read_column(rows, "summary", columns="summary=title") == titles
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ MERCHANT_REVIEW = """<review>
 ATOM_FEED = """<?xml version="1.0" encoding="utf-8"?>
 <feed xmlns:im="http://itunes.apple.com/rss" xmlns="http://www.w3.org/2005/Atom">
   <title>Customer Reviews</title><author><name>The store</name></author>
-  <entry><title>Notes</title><summary>The app</summary><im:artist>Acme</im:artist><content>Icon</content></entry>
+  <entry><title>Notes</title><summary>The app</summary><im:name>Notes</im:name><content>Icon</content></entry>
   <entry>
     <updated>2024-02-03T02:00:00-07:00</updated><id>981</id><title>Loses drafts</title>
     <content type="text">It lost two drafts.</content><im:rating>2</im:rating>
@@ -118,6 +118,7 @@ def test_xml_is_read_in_memory_that_does_not_grow_with_the_feed(tmp_path):
     [
         lambda reviews: {"response": {"links": [{"text": "Next"}], "product": {"sku": "p", "opinions": reviews}}},
         lambda reviews: {"data": [{"sku": "p", "description": "A mug", "reviews": [review]} for review in reviews]},
+        lambda reviews: {"products": [{"id": "p", "title": "A mug", "reviews": reviews}]},
         lambda reviews: [{"sku": "p", "feedback": {"page": reviews}}],
         lambda reviews: {"sku": "p", "pages": {"1": reviews[:1], "2": reviews[1:]}},
     ],
@@ -126,3 +127,17 @@ def test_json_reviews_are_found_at_any_depth_with_their_product(tmp_path, wrap, 
     reviews = [{"body": letter * text_length, "stars": 4, "replies": [{"body": "Thanks"}]} for letter in "abc"]
     loaded = load_file(tmp_path / "a.json", json.dumps(wrap(reviews), indent=1))
     assert [(review["text"][0], review["product_id"]) for review in loaded] == [("a", "p"), ("b", "p"), ("c", "p")]
+
+
+def test_a_nested_comment_beside_the_text_is_the_shops_reply(tmp_path):
+    reply = {"content": "Thank you", "created_at": "2024-03-01"}
+    content = json.dumps([{"content": "It leaks.", "created_at": "2024-02-03T09:00:00", "comment": reply}])
+    (review,) = load_file(tmp_path / "a.json", content)
+    assert (review["text"], review["time"]) == ("It leaks.", TIME)
+
+
+def test_xml_in_a_cjk_encoding_is_read_with_the_flag_that_its_error_names(tmp_path):
+    content = '<?xml version="1.0" encoding="Shift_JIS"?><a><review><text>軽い</text></review></a>'.encode("shift_jis")
+    with pytest.raises(UserInputError, match="--encoding"):
+        load_file(tmp_path / "a.xml", content)
+    assert load_file(tmp_path / "a.xml", content, encoding="shift_jis")[0]["text"] == "軽い"

@@ -1,7 +1,7 @@
 from itertools import product
 
 import pytest
-from support.review_files import create_rows, read_column
+from support.review_files import create_rows, read_column, read_report
 
 NAMES = [f"{first}a {last}sen" for first, last in product("bcdfghjklmnpqrstvwxz", repeat=2)]
 
@@ -30,3 +30,15 @@ def test_a_name_is_judged_by_its_reviews_where_most_customers_review_once(column
 def test_a_site_of_regular_customers_keeps_them_all():
     names = NAMES[:25] * 12
     assert read_column(create_rows(author=names, sku=[index % 4 for index in range(300)]), "customer_id") == names
+
+
+@pytest.mark.parametrize(("product_ids", "is_shared"), [(range(20), False), ([*range(19), 0], True)])
+def test_a_prolific_customer_of_a_small_catalogue_reviews_no_product_twice(product_ids, is_shared):
+    rows = create_rows(author=["Ada Marlow"] * 20 + NAMES, sku=[*product_ids, *(index % 20 for index in range(400))])
+    assert (read_column(rows, "customer_id")[0] is None) == is_shared
+
+
+def test_the_flag_in_the_warning_keeps_a_shared_name():
+    rows = create_rows(author=["Ada Marlow"] * 12 + NAMES)
+    assert "--columns customer_id=author keeps them" in read_report(rows)["warnings"][0]
+    assert read_column(rows, "customer_id", columns="customer_id=author")[0] == "Ada Marlow"

@@ -17,6 +17,8 @@ CONCATENATED = [f"{title}. {body}" for title, body in zip(TITLES, BODIES, strict
         ({"body": "A decent tent.", "pros": ["light", "dry"], "cons": None}, "A decent tent. Pros: light, dry"),
         ({"review": "Light, but damp.", "pros": "Light", "cons": "damp"}, "Light, but damp."),
         pytest.param({"text": "A decent tent.", "likes": 4, "dislikes": 1}, "A decent tent.", id="votes"),
+        pytest.param({"text": "A decent tent.", "positive": "93%", "negative": "7%"}, "A decent tent.", id="shares"),
+        ({"pros": "Light", "cons": "[]"}, "Pros: Light"),
     ],
 )
 def test_a_pair_of_parts_is_joined_by_default(row, expected):
@@ -32,7 +34,7 @@ def test_columns_joins_any_columns_also_for_a_model():
 
 @pytest.mark.parametrize(
     ("columns", "message"),
-    [("text=a,text=b", "names a field twice"), ("summary=a+b", "only the text"), ("text=a+z", "no column 'a\\+z'")],
+    [("text=a,text=b", "names a field twice"), ("summary=a+b", "only the text"), ("text=a+z", "no column 'z'")],
 )
 def test_an_invalid_join_is_refused(columns, message):
     with pytest.raises(UserInputError, match=message):
