@@ -19,8 +19,7 @@ def count_history_lengths(
     reviews: pa.Table, history: ReviewTable, entity_type: EntityType, size: int, allow_later: bool = False
 ) -> np.ndarray:
     """(rows,): the length of each review's history, up to `size`. An inline history takes precedence."""
-    histories = history.iterate_histories(reviews, entity_type, size, allow_later)
-    table_lengths = np.fromiter(map(len, histories), np.int64, len(reviews))
+    table_lengths = np.array(history.count_history_lengths(reviews, entity_type, size, allow_later), np.int64)
     inline_lengths = pc.fill_null(pc.list_value_length(reviews[HISTORY_FIELD[entity_type]]), -1).to_numpy()
     return np.where(inline_lengths < 0, table_lengths, np.minimum(inline_lengths, size))
 

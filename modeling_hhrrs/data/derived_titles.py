@@ -53,10 +53,11 @@ class DerivedTitles:
         key = title.casefold()
         if key in self._score_words:
             return "score_word"
-        names = (get_value(row, path) for path in self._name_paths)
-        # An id is shorter than most titles, so comparing lengths spares cleaning it.
-        is_name = any(isinstance(name, str) and len(name) >= len(title) and _get_key(name) == key for name in names)
-        return "product_name" if is_name or key in self._product_names else None
+        for path in self._name_paths:
+            # An id is shorter than most titles, so comparing lengths spares cleaning it.
+            if isinstance(name := get_value(row, path), str) and len(name) >= len(title) and _get_key(name) == key:
+                return "product_name"
+        return "product_name" if key in self._product_names else None
 
     def _iterate_titles(self, rows: Iterable[Row], field: str) -> Iterator[tuple[str, object, Row]]:
         """Each written title's key, with its row's value of `field`, and its row."""

@@ -13,6 +13,7 @@ _LIST_KEYS = ("reviews", "data", "results", "items")  # in order of precedence
 _FEED_PATH = ("feed", "entry")
 _INSPECTED_ITEM_COUNT = 5
 _MAX_DEPTH = 16
+_CONTAINER_TYPES = frozenset({list, dict})
 
 
 def iterate_reviews(value: object, text_column: str | None, depth: int = 0) -> Iterator[object]:
@@ -82,9 +83,9 @@ def _iterate_items(
 
 def _find_list_paths(value: Row, text_column: str | None, depth: int) -> list[KeyPath]:
     """The paths of the lists of reviews in `value`, or none if it is itself a review."""
-    containers = {key: item for key, item in value.items() if type(item) in (list, dict) and key not in HISTORY_FIELDS}
-    if not containers or depth >= _MAX_DEPTH:
+    if _CONTAINER_TYPES.isdisjoint(map(type, value.values())) or depth >= _MAX_DEPTH:
         return []
+    containers = {key: item for key, item in value.items() if type(item) in (list, dict) and key not in HISTORY_FIELDS}
     if depth == 0 and get_value(value, _FEED_PATH) is not None:
         return [_FEED_PATH]
     known_keys = [key for key, item in containers.items() if type(item) is list and key.lower() in _LIST_KEYS]

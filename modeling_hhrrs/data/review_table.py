@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from itertools import compress
@@ -11,6 +11,7 @@ from typing import cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..reviews import (
     COLUMN_FIELDS,
@@ -126,20 +127,23 @@ class ReviewTable:
                         review[name] = [self._get_review(entry[3]) for entry in entries]
         return review
 
-    def iterate_histories(
+    def count_history_lengths(
         self, reviews: pa.Table, entity_type: EntityType, size: int, allow_later: bool = False
-    ) -> Iterator[list[Entry]]:
-        """One history for each row of a table of clean reviews, as entries of this table."""
-        texts = reviews["text"]
+    ) -> list[int]:
+        """Selects one history from this table for each row of a table of clean reviews, and returns their lengths."""
+        texts, queries = reviews["text"], create_entries(reviews)
 
         def is_repost_row(row: int) -> bool:
             return self._is_repost(texts[query[3]].as_py(), row)
 
-        for query in create_entries(reviews):
+        lengths = [0] * len(queries)
+        # In the order of the ids, so that a timeline stays in the CPU's cache for all of its queries.
+        for query_row in pc.sort_indices(reviews[f"{entity_type}_id"]).to_pylist():
+            query = queries[query_row]
             with self._lock:
                 timeline = self._get_timeline(entity_type, _get_id(query, entity_type))
-                entries = select_recent_entries(timeline, query, size, allow_later, is_repost_row)
-            yield entries
+                lengths[query_row] = len(select_recent_entries(timeline, query, size, allow_later, is_repost_row))
+        return lengths
 
     def add(self, review: Mapping[str, object]) -> None:
         """Adds a review, or replaces the one with its identity. `time` defaults to that one's, or else to now."""

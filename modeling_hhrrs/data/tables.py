@@ -39,7 +39,13 @@ _REVIEW_TYPE = pa.struct([SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIEL
 def create_table(reviews: Iterable[Review]) -> pa.Table:
     """A table with `SCHEMA`, of reviews that are already clean."""
     reviews = list(reviews)
-    columns = pa.array(reviews, _REVIEW_TYPE).flatten()
+    present_names = set[str]().union(*reviews)  # converting an absent column takes as long as a present one
+    columns = [
+        pa.array([review.get(field.name) for review in reviews], field.type)
+        if field.name in present_names
+        else pa.nulls(len(reviews), field.type)
+        for field in _REVIEW_TYPE
+    ]
     texts = [review["text"] for review in reviews]
     return pa.table([*columns, list(map(compute_digest, texts)), list(map(compute_copy_digest, texts))], schema=SCHEMA)
 

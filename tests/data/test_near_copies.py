@@ -45,7 +45,7 @@ def test_no_history_holds_a_near_copy(create_variant, text):
             for query in review, get_review(read_table([review]), 0):
                 assert ReviewTable(earlier).attach_histories(query, 3)[f"{entity_type}_history"] == [other]
             assert select_history(review | {f"{entity_type}_history": earlier}, entity_type, 3, False) == [other]
-            assert list(map(len, ReviewTable(earlier).iterate_histories(read_table([review]), entity_type, 3))) == [1]
+            assert ReviewTable(earlier).count_history_lengths(read_table([review]), entity_type, 3) == [1]
 
 
 @pytest.mark.parametrize(
