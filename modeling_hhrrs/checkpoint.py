@@ -475,7 +475,7 @@ class CheckpointMixin(PreTrainedModel):
             frequent_ids = [key for key, count in counts[entity_type].items() if key and count >= min_count]
             table.add(torch.tensor([compute_id_digest(key) for key in frequent_ids], dtype=torch.long))
             setattr(self.config, f"num_{entity_type}s", len(table.digests))
-        if self.config.num_customers > customer_count:  # a checksum in place of the key would let anyone test for ids
+        if self.config.num_customers > customer_count:  # a checksum instead of the key would let anyone test for ids
             self.config.customer_id_keys = [*(self.config.customer_id_keys or ()), secrets.randbits(48)]
 
     def get_id_tables(self) -> list[tuple[str, IdTable]]:

@@ -475,7 +475,7 @@ _NEUTRAL_VALUES = {
     "logits_processor": [],
     "stopping_criteria": [],
 }
-# Greedy decoding that nothing constrains or stops but the tokens that it is given.
+# Greedy decoding that only `prefix_allowed_tokens_fn` constrains, and only `max_length` stops.
 _REPLAY_OPTIONS = {
     **dict.fromkeys(("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "early_stopping", "length_penalty")),
     **dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens", "no_repeat_ngram_size", "output_scores")),

@@ -428,15 +428,19 @@ def is_short_text(text: str) -> bool:
     return len(text[:MIN_IDENTIFYING_LENGTH].encode()) < MIN_IDENTIFYING_LENGTH
 
 
-def create_entry(time: float, text_digest: int, copy_digest: int, row: int, *ids: str | None) -> Entry:
+def create_entry(
+    time: float,
+    text_digest: int,
+    copy_digest: int,
+    row: int,
+    customer_id: str | None,
+    product_id: str | None,
+    review_id: str | None,
+) -> Entry:
     """Reviews of one date are ordered by `text_digest`, so that the order of a file does not matter.
 
     A table's undated reviews count as its oldest, and keep their input order.
-
-    Args:
-        ids: The customer's, the product's and the review's.
     """
-    customer_id, product_id, review_id = ids
     return (time, row if time == UNDATED else text_digest, copy_digest, row, customer_id, product_id, review_id)
 
 

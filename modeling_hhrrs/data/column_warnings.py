@@ -8,7 +8,7 @@ from ..reviews import FieldName
 from .column_contents import describes_product
 from .column_matching import MAX_CANDIDATE_COLUMNS, has_titles_in_texts, holds_other_content
 from .column_values import fits_field, get_rating, is_flag, is_majority
-from .columns import format_columns_flag, match_name, split_terms
+from .columns import denotes_field, format_columns_flag, match_name, split_terms
 from .dates import is_number
 from .sample import Sample
 
@@ -83,9 +83,11 @@ def find_column_warnings(sample: Sample, columns: Mapping[str, str], explicit_fi
 def _find_sparse_customer_warning(sample: Sample, customer_column: str, unused_names: Sequence[str]) -> Iterator[str]:
     """Yields a sentence if other columns name over twice as many reviews' customers."""
     value_count = len(sample.get_present_values(customer_column, "customer_id"))
+    if not 0 < 2 * value_count < len(sample.rows):
+        return
     names = [
         name
-        for name in (unused_names if 0 < 2 * value_count < len(sample.rows) else ())
+        for name in unused_names
         if len(sample.get_present_values(name, "customer_id")) > 2 * value_count
         and _resembles_field(sample, name, "customer_id")
         and ((match := match_name(name)) is None or match.field == "customer_id")
@@ -122,8 +124,7 @@ def list_possible_summary_columns(sample: Sample, columns: Mapping[str, str]) ->
 
 def _has_unreadable_values(sample: Sample, name: str, field: FieldName) -> bool:
     """Whether the name of an unused column denotes `field`. "Published" and "Buyer" are often flags instead."""
-    match = match_name(name)
-    if match is None or match.field != field:
+    if not denotes_field(name, field):
         return False
     values = sample.get_present_values(name, field)
     return not fits_field(values, field) and not all(map(is_flag, values))

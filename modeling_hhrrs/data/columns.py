@@ -135,13 +135,19 @@ def match_name(name: object) -> NameMatch | None:
     return None
 
 
+def denotes_field(name: object, *fields: str) -> bool:
+    """Whether `match_name` finds one of `fields` in `name`."""
+    match = match_name(name)
+    return match is not None and match.field in fields
+
+
 @lru_cache(maxsize=4096)
 def match_part_name(name: object) -> str | None:
     """The word of `PART_WORDS` in a name such as "pros" or "review_text_liked", or None for any other name."""
     normalized = normalize_name(name)
     for word in PART_WORDS:
         for remainder in {normalized.removeprefix(word), normalized.removesuffix(word)} - {normalized}:
-            if not remainder or ((match := match_name(remainder)) and match.field == "text"):
+            if not remainder or denotes_field(remainder, "text"):
                 return word
     return None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..reviews import clean_title
 from .column_values import Row, get_rating, get_value, is_written_title
-from .columns import match_name
+from .columns import denotes_field
 from .sample import Sample
 
 # Booking.com's words on its scale of 10, with the middle of each one's range. They need no repetition to be found.
@@ -38,7 +38,7 @@ class DerivedTitles:
         self._name_paths = [
             path
             for name, path in sample.paths.items()
-            if name != columns["summary"] and (match := match_name(name)) and match.field == "product_id"
+            if name != columns["summary"] and denotes_field(name, "product_id")
         ]
         self._score_words = self._find_score_words(infers_words) if "rating" in columns else set()
         self.inferred_words = sorted(self._score_words - _SCORE_WORDS.keys())
@@ -68,7 +68,7 @@ class DerivedTitles:
 
     def _find_product_names(self, rows: Iterable[Row]) -> dict[str, int]:
         """The titles that one product alone has, on half of its reviews or more, with their counts."""
-        text_path = self._sample.paths[self._sample.split_column(self._columns["text"])[0]]
+        text_path = self._sample.get_first_path(self._columns["text"])
         reviews = {
             (title, str(product), hash(str(get_value(row, text_path))))
             for title, product, row in self._iterate_titles(rows, "product_id")
@@ -101,7 +101,7 @@ class DerivedTitles:
             if (is_known or (infers_words and len(ratings) >= min_count)) and near_count >= 0.8 * len(ratings):
                 scores[title] = score
         fraction = sum(len(ratings_by_title[title]) for title in scores) / max(rating_counts.total(), 1)
-        # Where a five-star shop has no other titles, its customers have chosen these from a list.
+        # Where a five-star shop has no other titles, its customers have selected these from a list.
         if len(set(scores.values())) < 3 or fraction < _MIN_FRACTION or (fraction > 0.95 and not is_out_of_ten):
             return set()
         return scores.keys() | (_SCORE_WORDS.keys() if is_out_of_ten else set())

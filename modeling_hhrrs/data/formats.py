@@ -129,14 +129,15 @@ def _read_parquet(file: File, options: ReadOptions) -> Rows:
 def _read_json(file: File, options: ReadOptions) -> Rows:
     """JSON Lines, or one document with reviews at any depth."""
     text_column = options.get_named_columns().get("text")
-    with _open_text(file, options) as stream:
-        head = stream.read(MAX_FIELD_LENGTH)
     if _is_json_lines(file, options):
         for number, line in enumerate(_read_lines(file, options), 1):
             if not line.isspace():
                 for value in iterate_reviews(_parse_json(line, number), text_column):
                     yield _locate_row(f"line {number}", value)
-    elif len(head) < MAX_FIELD_LENGTH:
+        return
+    with _open_text(file, options) as stream:
+        head = stream.read(MAX_FIELD_LENGTH)
+    if len(head) < MAX_FIELD_LENGTH:
         yield from number_rows(iterate_reviews(_parse_json(head, 1), text_column))
     else:
         yield from number_rows(_stream_reviews(file, options, text_column))

@@ -35,7 +35,7 @@ class AmbiguousReviewError(UserInputError):
 
 
 class Identity(NamedTuple):
-    """The fields that identify a review, with a digest in place of each text and id. None is an unknown value.
+    """The fields that identify a review, with a digest instead of each text and id. None is an unknown value.
 
     Stores hold these tuples, so a change to a field or to its digest needs a migration.
     """

@@ -5,7 +5,7 @@ from itertools import islice
 
 from ..reviews import HISTORY_FIELDS
 from .column_values import KeyPath, Row, format_key_path, get_value, iterate_key_paths
-from .columns import is_text_column, match_name
+from .columns import denotes_field, is_text_column
 from .json_stream import JsonStream
 from .xml_feeds import describes_app
 
@@ -20,7 +20,7 @@ def iterate_reviews(value: object, text_column: str | None, depth: int = 0) -> I
     """Yields `value` if it is a review, and otherwise those of the lists in it.
 
     Args:
-        text_column: The name that the user has given for the text.
+        text_column: The text's name in `--columns`.
     """
     if isinstance(value, list) and depth == 0:
         for item in value:
@@ -43,7 +43,7 @@ def read_outline(document: JsonStream, depth: int = 0) -> object:
 
 
 def stream_reviews(document: JsonStream, outline: Row, text_column: str | None) -> Iterator[object]:
-    """As `iterate_reviews`, for a `document` that is an object, given its `outline`."""
+    """As `iterate_reviews`, for a `document` that is an object. `outline` is from `read_outline`."""
     paths = _find_list_paths(outline, text_column, 0)
 
     def iterate_object(prefix: KeyPath) -> Iterator[object]:
@@ -68,8 +68,7 @@ def _iterate_items(
         parent = get_value(wrapper, path[:length]) if length else wrapper
         assert isinstance(parent, dict)
         for key_path in iterate_key_paths(parent):
-            match = match_name(format_key_path(key_path))
-            if match and match.field in ("customer_id", "product_id") and key_path[0] != path[length]:
+            if denotes_field(format_key_path(key_path), "customer_id", "product_id") and key_path[0] != path[length]:
                 ids[key_path[0]] = parent[key_path[0]]
     if path == _FEED_PATH:  # its author is the store
         entries = (item for item in items if not (isinstance(item, dict) and describes_app(item)))
@@ -85,7 +84,9 @@ def _find_list_paths(value: Row, text_column: str | None, depth: int) -> list[Ke
     """The paths of the lists of reviews in `value`, or none if it is itself a review."""
     if _CONTAINER_TYPES.isdisjoint(map(type, value.values())) or depth >= _MAX_DEPTH:
         return []
-    containers = {key: item for key, item in value.items() if type(item) in (list, dict) and key not in HISTORY_FIELDS}
+    containers = {
+        key: item for key, item in value.items() if type(item) in _CONTAINER_TYPES and key not in HISTORY_FIELDS
+    }
     if depth == 0 and get_value(value, _FEED_PATH) is not None:
         return [_FEED_PATH]
     known_keys = [key for key, item in containers.items() if type(item) is list and key.lower() in _LIST_KEYS]
@@ -111,7 +112,7 @@ def _holds_reviews(items: list[object], text_column: str | None, depth: int) -> 
     for item in islice(items, _INSPECTED_ITEM_COUNT):
         if isinstance(item, dict):
             names = list(map(format_key_path, iterate_key_paths(item)))
-            has_target = any((match := match_name(name)) and match.field in ("rating", "summary") for name in names)
+            has_target = any(denotes_field(name, "rating", "summary") for name in names)
             has_text = any(is_text_column(name, text_column) for name in names)
             if (has_text and (has_target or text_column)) or _find_list_paths(item, text_column, depth):
                 return True

@@ -105,12 +105,13 @@ def prepare_data(
     store = StoreSnapshot(options.store) if options.store else None
     reader = Reader(data, store.add_alias_columns(options) if store else options, required)
     table, split_indices = _read_parts(reader)
-    if not get_text_mask(table).any():
+    text_mask = get_text_mask(table)
+    if not text_mask.any():
         raise UserInputError(
             f"None of the {len(table):,} rows has a text in the column {reader.columns.get('text')!r}."
         )
     scale = reader.get_rating_scale()
-    ratings = table.select(["rating"]).filter(get_text_mask(table))
+    ratings = table.select(["rating"]).filter(text_mask)
     if scale is None and (scale := infer_scale_with_outliers(ratings, MAX_UNREADABLE_FRACTION)):
         # With the scale, the reader drops each outlier and names its line.
         reader.options = replace(reader.options, rating_scale=scale)

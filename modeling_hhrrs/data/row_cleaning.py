@@ -35,7 +35,7 @@ from .column_warnings import (
     find_disabled_column_warnings,
     list_possible_summary_columns,
 )
-from .columns import format_columns_flag, is_candidate_column, match_name, normalize_name, parse_columns
+from .columns import denotes_field, format_columns_flag, is_candidate_column, normalize_name, parse_columns
 from .dates import AmbiguousDateError, DateParser, is_relative_date
 from .derived_titles import DerivedTitles
 from .identity import compute_customer_keys
@@ -210,14 +210,10 @@ class RowCleaner:
 
     def _is_confirmed(self, field_name: str) -> bool:
         """Whether the user has named a column that its name alone would select, which keeps all of its values."""
-        return field_name in self._explicit_columns and self._is_named_as_field(field_name)
-
-    def _is_named_as_field(self, field_name: str) -> bool:
-        match = match_name(self._columns[field_name])
-        return match is not None and match.field == field_name
+        return field_name in self._explicit_columns and denotes_field(self._columns[field_name], field_name)
 
     def _format_override(self, field_name: str) -> str:
-        if self._is_named_as_field(field_name):
+        if denotes_field(self._columns[field_name], field_name):
             return f"{format_columns_flag(**{field_name: self._columns[field_name]})} keeps them"
         return f"to keep them, rename the column to {field_name} and pass --columns {field_name}={field_name}"
 

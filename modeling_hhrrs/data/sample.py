@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ..reviews import FieldName
 from .column_values import KeyPath, Row, format_key_path, get_value, is_missing, iterate_key_paths
-from .columns import JOIN_SEPARATOR, match_name, match_part_name, normalize_name
+from .columns import JOIN_SEPARATOR, denotes_field, match_part_name, normalize_name
 from .text_parts import TextPart, join_parts
 
 _MAX_LISTED_COLUMNS = 100
@@ -44,14 +44,17 @@ class Sample:
         """The columns that a result of `find_column` consists of."""
         return [name] if name in self.paths else name.split(JOIN_SEPARATOR)
 
+    def get_first_path(self, name: str) -> KeyPath:
+        """The path of the column `name` or, for a joined text, that of its first part."""
+        return self.paths[self.split_column(name)[0]]
+
     def get_text_parts(self, name: str) -> list[TextPart]:
         """The parts of a joined text. Each is labelled by its column, unless that is named like a review's text."""
         parts = []
         for column in self.split_column(name):
-            match, word = match_name(column), match_part_name(column)
-            is_main_text = match is not None and match.field == "text"
+            word = match_part_name(column)
             label = word.capitalize() if word else column
-            parts.append(TextPart(self.paths[column], None if is_main_text else label))
+            parts.append(TextPart(self.paths[column], None if denotes_field(column, "text") else label))
         return parts
 
     def list_unused_columns(self, columns: Mapping[str, str]) -> list[str]:

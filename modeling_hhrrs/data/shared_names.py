@@ -29,7 +29,7 @@ def may_have_shared_names(sample: Sample, name: str) -> bool:
 def find_shared_names(sample: Sample, columns: Mapping[str, str], rows: Iterable[Row]) -> set[str]:
     """The stripped values of the customer column in `rows` that are not one person's."""
     customer_path = sample.paths[columns["customer_id"]]
-    text_path = sample.paths[sample.split_column(columns["text"])[0]]
+    text_path = sample.get_first_path(columns["text"])
     product_path = sample.paths[columns["product_id"]] if "product_id" in columns else None
     products_by_review: dict[tuple[str, int], str | None] = {}  # so that copies count once
     for row in rows:

@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
         ("copy_digest", pa.int64()),
     ]
 )
-_REVIEW_TYPE = pa.struct([SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIELDS, *IDENTITY_COLUMNS)])
+_INPUT_FIELDS = [SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIELDS, *IDENTITY_COLUMNS)]
 
 
 def create_table(reviews: Iterable[Review]) -> pa.Table:
@@ -44,7 +44,7 @@ def create_table(reviews: Iterable[Review]) -> pa.Table:
         pa.array([review.get(field.name) for review in reviews], field.type)
         if field.name in present_names
         else pa.nulls(len(reviews), field.type)
-        for field in _REVIEW_TYPE
+        for field in _INPUT_FIELDS
     ]
     texts = [review["text"] for review in reviews]
     return pa.table([*columns, list(map(compute_digest, texts)), list(map(compute_copy_digest, texts))], schema=SCHEMA)

@@ -86,13 +86,13 @@ def _spool_rows(rows: Iterable[Row], directory: Path) -> Iterator[tuple[dict[str
 
 
 def _write_csv(rows: Iterable[Row], names: Collection[str], path: Path, escape_formulas: bool) -> None:
-    escaped_names: dict[str, None] = {}
+    escaped_names: set[str] = set()
 
     def format_csv_cell(name: str, value: object) -> str:
         text = _format_cell(value) or ""
         if not (escape_formulas and isinstance(value, str)) or (escaped := escape_formula(text)) == text:
             return text
-        escaped_names[name] = None
+        escaped_names.add(name)
         return escaped
 
     with path.open("w", encoding="utf-8-sig", newline="") as stream:  # Excel needs the BOM to read UTF-8

@@ -8,7 +8,7 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
 from ..reviews import UserInputError
-from .columns import match_name, match_part_name
+from .columns import denotes_field, match_part_name
 
 _REVIEW_TAGS = ("review", "entry")
 # These are reviews too, unless they contain one.
@@ -80,7 +80,7 @@ def _convert_review(review: Element) -> dict[str, object]:
     row: dict[str, object] = {**review.attrib, **_convert_children(review)}
     for element in review.iter():
         name = _get_local_name(element)
-        if not len(element) and (match := match_name(name)) and match.field == "product_id":
+        if not len(element) and denotes_field(name, "product_id"):
             row.setdefault(name, element.text)
     return row
 

@@ -82,7 +82,7 @@ class StoreFile:
                 raise self._create_damage_error("a record is corrupt") from None
 
     def prepare_for_writing(self, records: Mapping[int, Record]) -> None:
-        """Sets the connection's durability, and migrates a file of format 1, given the result of `read_records`."""
+        """Sets the connection's durability, and migrates a file of format 1. `records` are from `read_records`."""
         with self._translate_errors():
             self._connection.executescript(_WRITER_SETTINGS)
             if self._get_pragma("user_version") == FORMAT_VERSION:

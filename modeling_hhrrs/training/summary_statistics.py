@@ -44,26 +44,23 @@ def fit_summary_statistics(
     reviews = reviews.filter(pc.is_valid(reviews["summary"]))
     reviews = reviews.take(np.random.default_rng(0).permutation(len(reviews))[:_MAX_SUMMARY_COUNT])
     summaries, ratings, customer_ids = (reviews[name].to_pylist() for name in ("summary", "rating", "customer_id"))
+    texts = reviews["text"].to_pylist()
     token_ids = _tokenize(tokenizer, summaries, _MAX_SUMMARY_TOKENS)
     sources = _Sources(
         customers=np.array([compute_customer_key(value) if value else 0 for value in customer_ids]),
-        text_starts=_digest_slices(reviews["text"], 0, _TEXT_EDGE_LENGTH),
-        text_ends=_digest_slices(reviews["text"], -_TEXT_EDGE_LENGTH, None),
+        text_starts=np.array([compute_copy_digest(text[:_TEXT_EDGE_LENGTH]) for text in texts]),
+        text_ends=np.array([compute_copy_digest(text[-_TEXT_EDGE_LENGTH:]) for text in texts]),
         summaries=statistics.compute_text_hashes(token_ids).numpy(),
     )
     is_shared_word = _get_shared_word_mask(statistics, token_ids, sources, ordinary_hashes)
     _count_ngrams(statistics, token_ids, is_shared_word, sources)
     _fit_polarity(statistics, token_ids, is_shared_word, sources, np.array([rating or 0 for rating in ratings]))
-    texts = reviews["text"][:_MAX_TEXT_COUNT].to_pylist()
+    texts = texts[:_MAX_TEXT_COUNT]
     _find_names(statistics, texts, sources)
     if statistics.config.copy_weight:
         text_ids = _tokenize(tokenizer, texts, _MAX_TEXT_TOKENS)
         text_mask = _get_shared_word_mask(statistics, text_ids, sources, ordinary_hashes)
         _count_copies(statistics, statistics.word_ids[text_ids] * text_mask, token_ids[: len(texts)])
-
-
-def _digest_slices(texts: pa.ChunkedArray, start: int, stop: int | None) -> np.ndarray:
-    return np.array([compute_copy_digest(text[start:stop]) for text in texts.to_pylist()])
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> torch.Tensor:
