@@ -17,12 +17,12 @@ import pandas as pd
 from scipy import stats
 
 from modeling_hhrrs import HHRRSConfig, ReviewTable
+from modeling_hhrrs.checkpoint_files import has_weights
 from modeling_hhrrs.data.writers import write_rows
 from modeling_hhrrs.evaluation.inference import InferenceOptions, Predictor
 from modeling_hhrrs.evaluation.metrics import compute_rouge_scores
 from modeling_hhrrs.evaluation.summary_quality import compute_top_ten_percentage
-from modeling_hhrrs.hub import has_weights
-from modeling_hhrrs.reviews import clean_review
+from modeling_hhrrs.review_cleaning import clean_review
 from modeling_hhrrs.study.baselines import get_first_words
 from modeling_hhrrs.training.flags import get_flag_parser, load_recipe
 from modeling_hhrrs.training.runner import TrainingJob, run_training

@@ -25,7 +25,8 @@ from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.data.review_table import ReviewTable
 from modeling_hhrrs.data.splits import Split
 from modeling_hhrrs.evaluation.prediction_files import match_predictions
-from modeling_hhrrs.reviews import UserInputError, clean_review, clean_text
+from modeling_hhrrs.review_cleaning import clean_review, clean_text
+from modeling_hhrrs.reviews import UserInputError
 
 Task = Callable[[], object]
 

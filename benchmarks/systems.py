@@ -19,9 +19,9 @@ from modeling_hhrrs import (
     initialize_model,
     load_reviews,
 )
+from modeling_hhrrs.backbone_cpu_kernels import align_weights
 from modeling_hhrrs.checkpoint import create_generation_config
 from modeling_hhrrs.data.reading import read_table
-from modeling_hhrrs.device_kernels import align_weights
 from modeling_hhrrs.reviews import batched
 from modeling_hhrrs.training.fitting import fit_to_reviews
 from modeling_hhrrs.training.runner import TrainingJob

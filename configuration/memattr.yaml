@@ -4,6 +4,7 @@ memory_network: true
 customer_graph: true
 product_graph: true
 mixed_graph: true
+customer_embedding: true
 history_size: 10
 max_history_length: 50
 summaries_in_nodes: false

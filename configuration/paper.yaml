@@ -2,6 +2,7 @@
 mean_pooling: false
 history_encoder_layers: -1
 history_gradients: true
+customer_embedding: true
 history_size: 3
 max_history_length: 400
 summaries_in_nodes: false

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from .configuration_hhrrs import HHRRSConfig as HHRRSConfig
     from .data.preparation import load_reviews as load_reviews
     from .data.review_table import ReviewTable as ReviewTable
+    from .history_graph import GraphNodes as GraphNodes
+    from .losses import LossInputs as LossInputs
+    from .losses import LossTerm as LossTerm
     from .modeling_hhrrs import HHRRSForConditionalGeneration as HHRRSForConditionalGeneration
-    from .modeling_hhrrs import LossInputs as LossInputs
-    from .modeling_hhrrs import LossTerm as LossTerm
     from .pipeline_hhrrs import HHRRSPipeline as HHRRSPipeline
     from .processing_hhrrs import HHRRSProcessor as HHRRSProcessor
-    from .review_graph import GraphNodes as GraphNodes
     from .reviews import Prediction as Prediction
     from .reviews import Review as Review
     from .reviews import UserInputError as UserInputError
@@ -32,9 +32,9 @@ _MODULES = {
     "HHRRSProcessor": "processing_hhrrs",
     "HHRRSTrainer": "training.trainer",
     "HHRRSTrainingArguments": "training.arguments",
-    "GraphNodes": "review_graph",
-    "LossInputs": "modeling_hhrrs",
-    "LossTerm": "modeling_hhrrs",
+    "GraphNodes": "history_graph",
+    "LossInputs": "losses",
+    "LossTerm": "losses",
     "Prediction": "reviews",
     "Review": "reviews",
     "UserInputError": "reviews",

@@ -25,32 +25,30 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
-from .configuration_hhrrs import HHRRSConfig
-from .device_kernels import align_weights
-from .hub import (
+from .backbone_cpu_kernels import align_weights
+from .checkpoint_cards import build_card, is_card_edited, read_card
+from .checkpoint_files import (
     ADAPTER_CONFIG_NAME,
     CARD_NAME,
     CUSTOMER_IDS_NAME,
     EXTENSION_MODULE,
-    build_card,
     build_extension_auto_map,
     compute_weights_digest,
     copy_code_files,
     create_staging_directory,
-    explain_push_failure,
     has_weights,
-    is_card_edited,
-    read_card,
     read_private_files,
     replace_checkpoint,
-    upload_checkpoint,
     write_endpoint_files,
     write_private_files,
 )
-from .layers import WITHHELD_DIGEST, IdTable
+from .checkpoint_upload import explain_push_failure, upload_checkpoint
+from .configuration_hhrrs import HHRRSConfig
+from .id_embeddings import WITHHELD_DIGEST, IdTable
 from .processing_hhrrs import HHRRSProcessor
-from .reranking import SummaryStatistics
-from .reviews import UserInputError, clean_id, compute_id_digest
+from .review_cleaning import clean_id
+from .reviews import UserInputError, compute_id_digest
+from .scoring_statistics import SummaryStatistics
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PUSH_ARGUMENTS = ("private", "commit_message", "commit_description", "create_pr", "revision", "tags")

@@ -1,48 +1,48 @@
 """The model's settings: BART's, plus one switch for each part of HHRRS."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, TypeVar
 
 from huggingface_hub.dataclasses import strict
 from transformers import BartConfig
 
 from .reviews import EntityType, UserInputError
 
+Value = TypeVar("Value")
+
 # Version 3 keeps the customer digests in a private file. Weights that hold them, as earlier ones do, load unchanged.
 # Version 4 can hold summary statistics. A checkpoint without them predicts as it did.
 # Version 5 can hold copy counts and the modules of the paper's baselines, which earlier code would ignore.
 # Version 6 hashes words by their letters' order, and ties the customer ids file to its weights.
-FORMAT_VERSION = 6
-# The values that reproduce version 1, for the settings that version 2 added.
-VERSION_1_SETTINGS = {"isolated_review": False, "habits_only": False, "ordinal_weight": 0, "consensus": False}
-# Likewise for version 4. They are also the defaults.
-VERSION_4_SETTINGS = {
-    "dual_view": False,
-    "joint_rating_head": False,
-    "memory_network": False,
-    "genericity_weight": 0.01,
-    "copy_weight": 0,
-}
+# Version 7 can lack the customer embeddings, and can have an mBART backbone or a history selector of its own.
+FORMAT_VERSION = 7
 TASK = "review-summarization"
+BACKBONE_TYPES = ("bart", "mbart")
 
-_MINIMUM_VALUES = {
-    "rating_scale": 2,
-    "embedding_size": 1,
-    "rgcn_layers": 0,
-    "history_encoder_layers": -1,
-    "contrastive_weight": 0,
-    "rating_weight": 0,
-    "ordinal_weight": 0,
-    "genericity_weight": 0,
-    "copy_weight": 0,
-}
-# For each of these fields, the values that others must have unless it is false or 0.
-_REQUIRED_VALUES: dict[str, dict[str, bool | int]] = {
-    "dual_view": {"rating_task": True, "joint_rating_head": False},
-    "joint_rating_head": {"rating_task": True, "rating_bias": False},
-    "memory_network": {"mixed_graph": True, "rgcn_layers": 0, "rating_embedding": False},
-    "copy_weight": {"summary_statistics": True},
-}
+
+@dataclass(frozen=True)
+class Setting:
+    """The metadata of a config field that is a flag of `hhrrs train`, and a key of a recipe.
+
+    Args:
+        minimum: The lowest valid value.
+        requires: The values that other fields must have unless this one is false or 0.
+        is_changeable: Whether fine-tuning may change it. The other settings decide which weights there are, or what
+            they mean.
+        added_in: The format version that added the field.
+        earlier_value: The value that reproduces the checkpoints of earlier format versions.
+    """
+
+    minimum: int | None = None
+    requires: Mapping[str, bool | int] = field(default_factory=dict)
+    is_changeable: bool = False
+    added_in: int = 1
+    earlier_value: object = False
+
+    def create_field(self, default: Value) -> Value:
+        return field(default=default, metadata={"setting": self})
 
 
 @strict
@@ -59,6 +59,7 @@ class HHRRSConfig(BartConfig):
         time_edges: Whether an edge links reviews that are adjacent in time.
         rating_edges: Whether an edge links reviews of equal rating.
         rating_embedding: Whether a node's features include an embedding of its rating.
+        customer_embedding: Whether each frequent customer has an embedding, as each frequent product does.
         rating_task: Whether the model predicts the rating.
         sentiment_gate: Whether the pooled sentiment vector is added to the decoder's output, through a gate.
         embedding_size: The width of the id and rating embeddings.
@@ -85,6 +86,7 @@ class HHRRSConfig(BartConfig):
         genericity_weight: The weight of the reranker's penalty for a summary that could head any review.
         copy_weight: The weight of the reranker's bonus for the review's words that customers often copy into a summary.
             Above 0, the summary statistics count such copies.
+        backbone_type: The `model_type` of the pretrained backbone, one of `BACKBONE_TYPES`.
         rating_scale: The highest rating. The lowest is 1.
         rating_prior: Each rating's fraction of the training data, or None before training.
         num_customers: The number of customers that have an embedding.
@@ -117,43 +119,64 @@ class HHRRSConfig(BartConfig):
     ]
 
     # Architecture
-    customer_graph: bool = True
-    product_graph: bool = True
-    mixed_graph: bool = False
-    rgcn_layers: int = 2
-    time_edges: bool = True
-    rating_edges: bool = True
-    rating_embedding: bool = True
-    rating_task: bool = True
-    sentiment_gate: bool = True
-    embedding_size: int = 32
-    mean_pooling: bool = True
-    history_encoder_layers: int = 0
-    phrase_bias: bool = True
-    rating_bias: bool = True
-    isolated_review: bool = True
-    habits_only: bool = True
+    customer_graph: bool = Setting().create_field(True)
+    product_graph: bool = Setting().create_field(True)
+    mixed_graph: bool = Setting().create_field(False)
+    rgcn_layers: int = Setting(minimum=0).create_field(2)
+    time_edges: bool = Setting().create_field(True)
+    rating_edges: bool = Setting().create_field(True)
+    rating_embedding: bool = Setting().create_field(True)
+    customer_embedding: bool = Setting(added_in=7, earlier_value=True).create_field(False)
+    rating_task: bool = Setting().create_field(True)
+    sentiment_gate: bool = Setting().create_field(True)
+    embedding_size: int = Setting(minimum=1).create_field(32)
+    mean_pooling: bool = Setting().create_field(True)
+    history_encoder_layers: int = Setting(minimum=-1).create_field(0)
+    phrase_bias: bool = Setting().create_field(True)
+    rating_bias: bool = Setting().create_field(True)
+    isolated_review: bool = Setting(added_in=2).create_field(True)
+    habits_only: bool = Setting(added_in=2).create_field(True)
 
     # The mechanisms of the paper's baselines
-    dual_view: bool = False
-    joint_rating_head: bool = False
-    memory_network: bool = False
+    dual_view: bool = Setting(
+        requires={"rating_task": True, "joint_rating_head": False},
+        added_in=5,
+    ).create_field(False)
+    joint_rating_head: bool = Setting(
+        requires={"rating_task": True, "rating_bias": False},
+        added_in=5,
+    ).create_field(False)
+    memory_network: bool = Setting(
+        requires={"mixed_graph": True, "rgcn_layers": 0, "rating_embedding": False},
+        added_in=5,
+    ).create_field(False)
 
     # Training
-    history_gradients: bool = False
-    contrastive_weight: float | int = 0.1
-    contrastive_dropout: float | int = 0.6
-    contrastive_temperature: float | int | None = None
-    rating_weight: float | int = 1.0
-    ordinal_weight: float | int = 4.0
+    history_gradients: bool = Setting(is_changeable=True).create_field(False)
+    contrastive_weight: float | int = Setting(minimum=0, is_changeable=True).create_field(0.1)
+    contrastive_dropout: float | int = Setting(is_changeable=True).create_field(0.6)
+    contrastive_temperature: float | int | None = Setting(is_changeable=True).create_field(None)
+    rating_weight: float | int = Setting(minimum=0, is_changeable=True).create_field(1.0)
+    ordinal_weight: float | int = Setting(minimum=0, is_changeable=True, added_in=2, earlier_value=0).create_field(4.0)
 
     # Decoding
-    consensus: bool = True
-    summary_statistics: bool = True
-    genericity_weight: float | int = 0.01
-    copy_weight: float | int = 0
+    consensus: bool = Setting(is_changeable=True, added_in=2).create_field(True)
+    summary_statistics: bool = Setting(is_changeable=True).create_field(True)
+    genericity_weight: float | int = Setting(
+        minimum=0,
+        is_changeable=True,
+        added_in=5,
+        earlier_value=0.01,
+    ).create_field(0.01)
+    copy_weight: float | int = Setting(
+        minimum=0,
+        requires={"summary_statistics": True},
+        added_in=5,
+        earlier_value=0,
+    ).create_field(0)
 
-    # Taken from the training data
+    # Taken from the backbone and the training data
+    backbone_type: str = "bart"
     rating_scale: int = 5
     rating_prior: list[float] | None = None
     num_customers: int = 0
@@ -189,16 +212,20 @@ class HHRRSConfig(BartConfig):
                 f"This checkpoint has format version {self.format_version}, but this code reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade hhrrs to load it."
             )
-        if self.format_version == 1:
-            self.update(VERSION_1_SETTINGS)
+        self.update(get_earlier_settings(self.format_version))
         if self.format_version < 6:
             self.customer_id_keys = [0]  # the key of a file that has none
             has_no_summary_column = "summary=" in (self.data_columns or "").split(",")
             self.is_rating_only = has_no_summary_column and self.summary_statistics and not self.has_summary_statistics
         self.format_version = FORMAT_VERSION
         model_type = kwargs.pop("model_type", self.model_type)
-        if model_type not in ("bart", HHRRSConfig.model_type, self.model_type):
-            raise UserInputError(f"The checkpoint's model_type must be 'bart' or 'hhrrs', got {model_type!r}.")
+        if model_type in BACKBONE_TYPES:
+            self.backbone_type = str(model_type)
+        elif model_type not in (HHRRSConfig.model_type, self.model_type):
+            raise UserInputError(
+                "The checkpoint's model_type must be 'bart' (any BART), 'mbart' (mBART-50, BARThez) or 'hhrrs', "
+                f"got {model_type!r}."
+            )
         super().__post_init__(**kwargs)
         # Saving registers one Auto class only, so the whole map is set here.
         model_reference = "modeling_hhrrs.HHRRSForConditionalGeneration"
@@ -212,9 +239,17 @@ class HHRRSConfig(BartConfig):
 
     def validate_ranges(self) -> None:
         """Called by `@strict` on creation, and by the model, since `from_pretrained` sets fields afterwards."""
-        for name, minimum in _MINIMUM_VALUES.items():
-            if getattr(self, name) < minimum:
-                raise UserInputError(f"{name} must be at least {minimum}, got {getattr(self, name)}.")
+        for name, setting in SETTINGS.items():
+            value = getattr(self, name)
+            if setting.minimum is not None and value < setting.minimum:
+                raise UserInputError(f"{name} must be at least {setting.minimum}, got {value}.")
+            for other_name, required_value in setting.requires.items():
+                if value and getattr(self, other_name) != required_value:
+                    raise UserInputError(
+                        f"{name}={value} needs {other_name}={required_value}, got {getattr(self, other_name)}."
+                    )
+        if self.rating_scale < 2:
+            raise UserInputError(f"rating_scale must be at least 2, got {self.rating_scale}.")
         for name in "rating_prior", "confidence_weights":
             if not all(map(math.isfinite, getattr(self, name) or ())):
                 raise UserInputError(f"{name} must be finite, got {getattr(self, name)}.")
@@ -227,12 +262,6 @@ class HHRRSConfig(BartConfig):
                 f"rgcn_layers={self.rgcn_layers} needs time_edges or rating_edges, but both are false. "
                 "To leave the RGCN out, set rgcn_layers to 0."
             )
-        for switch, required_values in _REQUIRED_VALUES.items():
-            for name, value in required_values.items():
-                if getattr(self, switch) and getattr(self, name) != value:
-                    raise UserInputError(
-                        f"{switch}={getattr(self, switch)} needs {name}={value}, got {getattr(self, name)}."
-                    )
         if self.memory_network and not self.entity_types:
             raise UserInputError("memory_network=True needs customer_graph or product_graph, but both are false.")
 
@@ -241,6 +270,11 @@ class HHRRSConfig(BartConfig):
         """The entity types whose histories the model reads, in the order of the input tensors."""
         is_enabled: dict[EntityType, bool] = {"customer": self.customer_graph, "product": self.product_graph}
         return [entity_type for entity_type in is_enabled if is_enabled[entity_type]]
+
+    @property
+    def embedded_entity_types(self) -> list[EntityType]:
+        """Those of `entity_types` whose ids have embeddings."""
+        return [entity_type for entity_type in self.entity_types if entity_type == "product" or self.customer_embedding]
 
     @property
     def num_graphs(self) -> int:
@@ -253,6 +287,16 @@ class HHRRSConfig(BartConfig):
     @property
     def has_contrastive_loss(self) -> bool:
         return self.num_graphs == 2 and self.contrastive_weight > 0
+
+
+SETTINGS: dict[str, Setting] = {
+    item.name: item.metadata["setting"] for item in fields(HHRRSConfig) if "setting" in item.metadata
+}
+
+
+def get_earlier_settings(format_version: int) -> dict[str, object]:
+    """Returns the settings that were added after `format_version`, with the values that reproduce that version."""
+    return {name: setting.earlier_value for name, setting in SETTINGS.items() if setting.added_in > format_version}
 
 
 HHRRSConfig.register_for_auto_class()

@@ -9,29 +9,29 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.bart.modeling_bart import BartEncoder
 
+from .backbone_attention import (
+    PackedPlan,
+    create_attention_bias,
+    embed_tokens,
+    get_compute_dtype,
+    install_planned_attention,
+    sample_layers,
+)
+from .backbone_cpu_kernels import use_fast_linear_kernels
+from .backbone_cuda_attention import exclude_cudnn_attention
+from .backbone_packing import TokenLayout, can_read_values, create_layout, find_first_copies, map_length_groups
 from .configuration_hhrrs import HHRRSConfig
-from .device_kernels import exclude_cudnn_attention, use_fast_linear_kernels
+from .history_graph import EdgeFunction, EncodedHistories, ReviewGraphs, get_builtin_edge_types
+from .history_memory import MemoryNetwork
 from .layers import (
     Dense,
     NewLayer,
-    PackedPlan,
-    TokenLayout,
     ZeroDense,
-    can_read_values,
-    create_attention_bias,
-    create_layout,
     create_rating_classifier,
-    embed_tokens,
-    find_first_copies,
-    get_compute_dtype,
-    install_planned_attention,
-    map_length_groups,
     masked_mean,
     masked_softmax,
-    sample_layers,
     select_entity_types,
 )
-from .review_graph import EdgeFunction, EncodedHistories, MemoryNetwork, ReviewGraphs, get_builtin_edge_types
 from .reviews import ENTITY_TYPES, UserInputError
 
 PROMPT_LEARNING_MESSAGE = "HHRRS does not support PEFT's prompt tuning, prefix tuning or p-tuning. Use LoRA."

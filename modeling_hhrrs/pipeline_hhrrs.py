@@ -11,21 +11,16 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModelForSeq2SeqLM, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .backbone_packing import ModelInputs, plan_packing
 from .configuration_hhrrs import TASK, HHRRSConfig
 from .encoder import HHRRSEncoderOutput
-from .generation import (
-    RECORD_OPTIONS,
-    Options,
-    can_use_rating,
-    check_adapter_type,
-    check_use_rating,
-    encode_reviews,
-    resolve_options,
-)
-from .layers import IGNORE_INDEX, ModelInputs, plan_packing
-from .processing_hhrrs import HHRRSProcessor, HistorySource, collate_labels, split_columns
-from .reranking import compute_confidence
+from .generation import can_use_rating, check_adapter_type, check_use_rating, encode_reviews
+from .generation_options import RECORD_OPTIONS, Options, resolve_options
+from .layers import IGNORE_INDEX
+from .processing_hhrrs import HHRRSProcessor, HistorySource, split_columns
+from .review_collation import collate_labels
 from .reviews import ENTITY_TYPES, Prediction, Review, UserInputError, batched
+from .scoring_consensus import compute_confidence
 
 if TYPE_CHECKING:
     from .modeling_hhrrs import HHRRSForConditionalGeneration

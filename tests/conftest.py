@@ -70,6 +70,7 @@ def trained(bart, data, tmp_path_factory):
     """The output directory of a short run of `hhrrs train`."""
     directory = tmp_path_factory.mktemp("runs") / "trained"
     flags = ["--num_train_epochs", "6", "--learning_rate", "5e-3", "--bf16", "false", "--validation_size", "0.1"]
+    flags += ["--customer_embedding", "true"]  # so that the tests of private files have customer ids to look for
     assert main(["train", str(data), "--output_dir", str(directory), "--model_name_or_path", bart, *flags]) == 0
     return directory
 

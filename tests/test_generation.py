@@ -4,7 +4,7 @@ from support.factories import generate_reviews
 from transformers import GenerationConfig, GenerationMixin
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable
-from modeling_hhrrs.generation import find_top_k
+from modeling_hhrrs.beam_search import find_top_k
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from support.factories import (
 from transformers import TrainerCallback
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable
-from modeling_hhrrs.device_kernels import GraphCache
+from modeling_hhrrs.backbone_cuda_graphs import GraphCache
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

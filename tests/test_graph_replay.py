@@ -13,10 +13,10 @@ from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
     HHRRSPipeline,
     ReviewTable,
-    device_kernels,
+    backbone_cuda_graphs,
+    backbone_packing,
     encoder,
-    layers,
-    review_graph,
+    history_graph,
 )
 from modeling_hhrrs.training import trainer as trainer_module
 
@@ -69,11 +69,11 @@ def mock_cuda(monkeypatch):
     mocks = {"CUDAGraph": MockGraph, "graph": capture, "device": nullcontext, "is_current_stream_capturing": bool}
     for name, mock in (mocks | dict.fromkeys(("graph_pool_handle", "Stream", "Event", "current_stream"), Mock)).items():
         monkeypatch.setattr(torch.cuda, name, mock)
-    for module in device_kernels, trainer_module:
+    for module in backbone_cuda_graphs, trainer_module:
         monkeypatch.setattr(module, "is_on_gpu", lambda model: True)
-    for module in encoder, review_graph, layers:
+    for module in encoder, history_graph, backbone_packing:
         monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
-    monkeypatch.setattr("modeling_hhrrs.generation.can_read_values", lambda tensor: False)
+    monkeypatch.setattr("modeling_hhrrs.beam_search.can_read_values", lambda tensor: False)
     monkeypatch.setattr(MockGraph, "replay_count", 0)
 
 
@@ -134,7 +134,7 @@ def test_training_refuses_graphs_where_a_replay_would_skip_python_code(bart, tmp
 
 
 def test_a_failed_capture_leaves_no_cast_in_the_autocast_cache():
-    layer, graphs = torch.nn.Linear(2, 2), device_kernels.GraphCache()
+    layer, graphs = torch.nn.Linear(2, 2), backbone_cuda_graphs.GraphCache()
     graphs._stream, inputs = None, torch.ones(1, 2)
 
     def run_out_of_memory():

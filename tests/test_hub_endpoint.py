@@ -7,7 +7,7 @@ import pytest
 from support.checkpoints import REVIEWS, load_model
 from support.factories import create_model, create_trainer
 
-from modeling_hhrrs.hub import ENDPOINT_FILES
+from modeling_hhrrs.checkpoint_files import ENDPOINT_FILES
 
 
 @pytest.fixture(scope="module")

@@ -147,7 +147,7 @@ def test_stalled_hub_delays_neither_training_nor_the_manifest(hub, bart, tmp_pat
 
 
 def test_push_to_a_stalled_hub_times_out(hub, trained, monkeypatch):
-    monkeypatch.setattr("modeling_hhrrs.hub.REQUEST_TIMEOUT_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr("modeling_hhrrs.checkpoint_upload.REQUEST_TIMEOUT_SECONDS", 0.1)
     hub.is_responsive.clear()
     with pytest.raises(OSError, match="timed out"):
         load_model(trained).push_to_hub("me/model")

@@ -7,12 +7,13 @@ from support.model_outputs import compute_logits, generate_unlabelled_reviews
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import pipeline
 
-from modeling_hhrrs import HHRRSForConditionalGeneration, UserInputError, device_kernels
-from modeling_hhrrs.device_kernels import Int8Linear, exclude_cudnn_attention, use_fast_linear_kernels
+from modeling_hhrrs import HHRRSForConditionalGeneration, UserInputError, backbone_cpu_kernels
+from modeling_hhrrs.backbone_cpu_kernels import Int8Linear, use_fast_linear_kernels
+from modeling_hhrrs.backbone_cuda_attention import exclude_cudnn_attention
 
 CUDA = torch.device("cuda")  # the attention flags can be set without a GPU
 
-requires_onednn = pytest.mark.skipif(not device_kernels.has_onednn(), reason="needs a build of torch with oneDNN")
+requires_onednn = pytest.mark.skipif(not backbone_cpu_kernels.has_onednn(), reason="needs a build of torch with oneDNN")
 
 
 @requires_onednn
@@ -20,7 +21,7 @@ requires_onednn = pytest.mark.skipif(not device_kernels.has_onednn(), reason="ne
 @pytest.mark.parametrize("recipe", [None, "paper"])
 def test_the_fast_linear_kernels_give_torchs_own_result(bart, monkeypatch, recipe, has_avx512):
     model, reviews = create_randomized_model(bart, recipe), generate_unlabelled_reviews(20)
-    monkeypatch.setattr(device_kernels, "_HAS_AVX512", has_avx512)
+    monkeypatch.setattr(backbone_cpu_kernels, "_HAS_AVX512", has_avx512)
 
     @torch.no_grad()
     def predict():
@@ -39,7 +40,7 @@ def test_the_fast_linear_kernels_give_torchs_own_result(bart, monkeypatch, recip
 def test_onednn_runs_only_where_it_is_enabled_and_no_gradient_is_needed(
     monkeypatch, row_count, is_enabled, needs_gradients, expected
 ):
-    monkeypatch.setattr(device_kernels, "_HAS_AVX512", True)
+    monkeypatch.setattr(backbone_cpu_kernels, "_HAS_AVX512", True)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
     linear, inputs = torch.nn.Linear(8, 8), torch.randn(row_count, 8)
     with torch.profiler.profile() as profile, torch.set_grad_enabled(needs_gradients), use_fast_linear_kernels(inputs):
@@ -78,9 +79,9 @@ def test_an_int8_layer_does_not_overflow_at_the_largest_sum():
 def test_the_int8_kernels_for_cpus_with_and_without_vnni_agree(monkeypatch, row_count):
     torch.manual_seed(0)
     linear, inputs, outputs = torch.nn.Linear(768, 50), torch.randn(row_count, 768), []
-    monkeypatch.setattr(device_kernels, "_MAX_WEIGHT", 63)
+    monkeypatch.setattr(backbone_cpu_kernels, "_MAX_WEIGHT", 63)
     for has_vnni in False, True:
-        monkeypatch.setattr(device_kernels, "_HAS_VNNI", has_vnni)
+        monkeypatch.setattr(backbone_cpu_kernels, "_HAS_VNNI", has_vnni)
         outputs.append(Int8Linear(linear)(inputs))
     torch.testing.assert_close(*outputs)
 

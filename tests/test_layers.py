@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modeling_hhrrs.layers import WITHHELD_DIGEST, IdTable, map_length_groups, round_to_bucket
+from modeling_hhrrs.backbone_packing import map_length_groups, round_to_bucket
+from modeling_hhrrs.id_embeddings import WITHHELD_DIGEST, IdTable
 
 
 @given(st.integers(1, 5000), st.sampled_from([1, 16, 256]), st.sampled_from([1, 2, 4]))

@@ -6,7 +6,7 @@ from support.factories import create_randomized_model, generate_reviews
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from modeling_hhrrs import UserInputError
-from modeling_hhrrs.modeling_hhrrs import LossTerm, compute_contrastive_loss, compute_ordinal_loss
+from modeling_hhrrs.losses import LossTerm, compute_contrastive_loss, compute_ordinal_loss
 
 
 def test_contrastive_loss_matches_a_worked_example():

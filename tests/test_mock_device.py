@@ -7,11 +7,11 @@ import sys
 import pytest, torch
 from support.factories import create_randomized_model, generate_reviews
 from support.mock_device import DEVICE, enable_mock_device
-from modeling_hhrrs import review_graph
+from modeling_hhrrs import history_graph
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.training.fitting import fit_to_reviews
 
-review_graph.torch_scatter = None  # its compiled operators have no kernel for the mock device
+history_graph.torch_scatter = None  # its compiled operators have no kernel for the mock device
 models = [create_randomized_model(sys.argv[1], recipe) for recipe in (None, "paper", "dualview", "hssc", "memattr")]
 fit_to_reviews(models[0], read_table(generate_reviews(60)))
 batches = [model.processor(generate_reviews(3)) for model in models]

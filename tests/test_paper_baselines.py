@@ -14,9 +14,9 @@ from support.factories import (
 from transformers import AutoModel
 
 from modeling_hhrrs import HHRRSConfig, HHRRSPipeline, UserInputError
-from modeling_hhrrs.decoder import JointRatingHead, SummaryViewHead
-from modeling_hhrrs.modeling_hhrrs import LossInputs, compute_inconsistency_loss
-from modeling_hhrrs.review_graph import MemoryNetwork
+from modeling_hhrrs.history_memory import MemoryNetwork
+from modeling_hhrrs.losses import LossInputs, compute_inconsistency_loss
+from modeling_hhrrs.rating_heads import JointRatingHead, SummaryViewHead
 from modeling_hhrrs.reviews import compute_id_digest
 
 # Layer normalisation leaves these unchanged. They are orthogonal, and each has the squared norm 4, so that its scaled

@@ -19,7 +19,7 @@ SNAPSHOTS = {
     2: [-1.3408, -0.9236, -1.0411, -1.3419, 2.5694, -4.584, 2.7006, -9.5337, 2.7816],
 }
 # Version 3 only moves the customer digests out of the weights, and later ones add or change optional modules.
-SNAPSHOTS |= dict.fromkeys(range(3, 7), SNAPSHOTS[2])
+SNAPSHOTS |= dict.fromkeys(range(3, 8), SNAPSHOTS[2])
 RESAVE_SCRIPT = """
 import json, sys
 sys.modules["modeling_hhrrs"] = None
@@ -29,10 +29,11 @@ summarize.save_pretrained(sys.argv[2])
 print(json.dumps([transformers.__version__, summarize(json.loads(sys.argv[3]))]))
 """
 # Each commit, with the format version of its checkpoints.
-RELEASES = {"bc2ead0": 1, "2ecb273": 2, "ad14d9a": 5}
+RELEASES = {"bc2ead0": 1, "2ecb273": 2, "1557c28": 3, "3a4a389": 4, "ad14d9a": 5}
 # Runs in an extracted release. It prepares data, trains a model on them, and records that model's predictions.
 RELEASE_SCRIPT = """
 import json, os, sys
+import torch
 import modeling_hhrrs
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable, load_reviews
 from modeling_hhrrs.cli import main
@@ -45,7 +46,11 @@ flags = ["--history", "prepared", "--dtype", "float32", "--output", "summaries.j
 assert main(["summarize", "run", data, *flags]) == 0
 model = HHRRSForConditionalGeneration.from_pretrained("run")
 summarize = HHRRSPipeline(model, history=ReviewTable(load_reviews("prepared", "train")))
-print(json.dumps(summarize(load_reviews("prepared", "test"))))
+reviews = load_reviews("prepared", "test")
+model.processor.history = summarize.processor.history
+outputs = model(**model.processor(list(reviews)))
+torch.save({name: outputs[name].detach() for name in ("logits", "rating_logits", "loss")}, "outputs.pt")
+print(json.dumps(summarize(reviews)))
 """
 
 
@@ -86,6 +91,17 @@ def test_pipeline_reproduces_the_predictions_of_a_past_release(release_runs, com
     assert [row["rating_scores"] for row in actual] == expected_scores
     without_history = HHRRSPipeline(model, history=ReviewTable(), device="cpu")(reviews)
     assert [row["rating_scores"] for row in without_history] != expected_scores
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_model_reproduces_the_logits_and_the_loss_of_a_past_release(release_runs, commit):
+    directory, _ = release_runs[commit]
+    model = AutoModel.from_pretrained(directory / "run")
+    assert (model.summary_statistics is not None) == (RELEASES[commit] >= 4)
+    model.processor.history = ReviewTable(load_reviews(directory / "prepared", "train"))
+    outputs = model(**model.processor(load_reviews(directory / "prepared", "test")))
+    expected = torch.load(directory / "outputs.pt")
+    torch.testing.assert_close({name: outputs[name] for name in expected}, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("commit", RELEASES)
@@ -132,7 +148,7 @@ def test_checkpoint_round_trips_through_another_transformers_release(trained, tm
 @pytest.mark.parametrize("version", SNAPSHOTS)
 def test_format_version_outputs_match_snapshot(bart, tmp_path, version):
     """If this fails, stored checkpoints would load wrongly or predict differently: add a version and a migration."""
-    model = create_model(bart)
+    model = create_model(bart, customer_embedding=True)
     model.add_ids([{"customer_id": "a", "product_id": "b"}] * 2)
     for name, parameter in model.named_parameters():
         indices = torch.arange(parameter.numel(), dtype=torch.float64).view_as(parameter)

@@ -5,7 +5,8 @@ from transformers import LogitsProcessorList
 
 from modeling_hhrrs import HHRRSConfig, HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable, UserInputError
 from modeling_hhrrs.data.reading import read_table
-from modeling_hhrrs.reranking import (
+from modeling_hhrrs.review_copies import normalize_words
+from modeling_hhrrs.scoring_consensus import (
     SearchResult,
     SummaryFeatures,
     compute_features,
@@ -15,7 +16,6 @@ from modeling_hhrrs.reranking import (
     find_borrowed_names,
     rank_summaries,
 )
-from modeling_hhrrs.reviews import normalize_words
 from modeling_hhrrs.training.fitting import fit_to_reviews
 
 

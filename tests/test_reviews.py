@@ -4,15 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modeling_hhrrs.reviews import (
-    UserInputError,
-    clean_id,
-    clean_rating,
-    clean_review,
-    clean_text,
-    clean_time,
-    compute_digest,
-)
+from modeling_hhrrs.review_cleaning import clean_id, clean_rating, clean_review, clean_text, clean_time
+from modeling_hhrrs.reviews import UserInputError, compute_digest
 
 
 @pytest.mark.parametrize(

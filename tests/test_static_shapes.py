@@ -5,11 +5,11 @@ import torch
 from support.factories import BASELINE_RECIPES, create_randomized_model, generate_reviews
 from support.model_outputs import compute_loss_and_gradients
 
-from modeling_hhrrs import encoder, generation, layers, review_graph
+from modeling_hhrrs import backbone_packing, beam_search, encoder, history_graph
+from modeling_hhrrs.backbone_packing import plan_packing
 from modeling_hhrrs.data.reading import read_table
-from modeling_hhrrs.generation import get_search_settings, resolve_options
-from modeling_hhrrs.layers import plan_packing
-from modeling_hhrrs.reranking import compute_rating_targets
+from modeling_hhrrs.generation_options import get_search_settings, resolve_options
+from modeling_hhrrs.scoring_consensus import compute_rating_targets
 from modeling_hhrrs.training.fitting import fit_to_reviews
 
 RECIPES = [None, "paper", "mixed-graph", "no-customer-history", "bart", *BASELINE_RECIPES]
@@ -44,7 +44,7 @@ def move_to_meta(inputs):
 @pytest.fixture
 def force_static_shapes(monkeypatch):
     def patch_modules():
-        for module in encoder, review_graph, layers, generation:
+        for module in encoder, history_graph, backbone_packing, beam_search:
             monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
 
     return patch_modules
@@ -74,7 +74,7 @@ def test_static_shapes_give_the_same_summaries(bart, force_static_shapes, recipe
 @pytest.mark.parametrize("has_torch_scatter", [True, False])
 def test_forward_and_backward_run_on_the_meta_device(bart, monkeypatch, recipe, has_torch_scatter):
     if not has_torch_scatter:
-        monkeypatch.setattr(review_graph, "torch_scatter", None)
+        monkeypatch.setattr(history_graph, "torch_scatter", None)
     model = create_randomized_model(bart, recipe)
     inputs = move_to_meta(plan_packing(create_inputs(model), model.config))
     model.train().to("meta")(**inputs, return_logits=False).loss.backward()
@@ -86,9 +86,9 @@ def test_every_search_step_runs_on_the_meta_device(searching_model):
     model = searching_model
     settings, inputs = get_default_settings(model), move_to_meta(create_inputs(model))
     encoded = get_search_inputs(model.to("meta"), inputs)
-    state = generation.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
-    generation.decode_one_token(model, state, settings)
-    assert generation.select_summaries(model, state, settings)["summaries"].shape == (11, 1, settings.max_length)
+    state = beam_search.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
+    beam_search.decode_one_token(model, state, settings)
+    assert beam_search.select_summaries(model, state, settings)["summaries"].shape == (11, 1, settings.max_length)
 
 
 @pytest.mark.parametrize("recipe", [None, "paper"])
@@ -110,13 +110,13 @@ def test_the_decoding_step_compiles_as_one_graph_for_all_steps(searching_model):
         compiled_graphs.append(graph)
         return graph
 
-    decode = torch.compile(generation.decode_one_token, fullgraph=True, backend=record_graph)
+    decode = torch.compile(beam_search.decode_one_token, fullgraph=True, backend=record_graph)
     encoded = get_search_inputs(model, inputs)
-    state = generation.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
+    state = beam_search.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
     while not state.is_done.all():
         decode(model, state, settings)
     expected = model.generate(**inputs)
     assert torch.equal(
-        generation.select_summaries(model, state, settings)["summaries"][:, 0, : expected.shape[1]], expected
+        beam_search.select_summaries(model, state, settings)["summaries"][:, 0, : expected.shape[1]], expected
     )
     assert len(compiled_graphs) == 1

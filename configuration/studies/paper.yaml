@@ -14,7 +14,7 @@ tables:
       hssc: {recipe: hssc}
       memattr: {recipe: memattr}
       paper: {recipe: paper}
-      default-without-statistics: {summary_statistics: false}
+      default-without-statistics: &published {summary_statistics: false, customer_embedding: true}
       default: {}
 
   # These four tables truncate each history review, which more than halves the cost of a run on films-small.
@@ -52,7 +52,7 @@ tables:
       paper-short-mean: {recipe: paper, mean_pooling: true}
 
   parts-of-the-default:
-    flags: {summary_statistics: false}
+    flags: *published
     rows:
       default-without-statistics: {}
       default-without-rgcn: {rgcn_layers: 0}

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..hub import ADAPTER_CONFIG_NAME, copy_edited_endpoint_files, explain_push_failure, upload_checkpoint
+from ..checkpoint_files import ADAPTER_CONFIG_NAME, copy_edited_endpoint_files
+from ..checkpoint_upload import explain_push_failure, upload_checkpoint
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..runtime.distributed import initialize_processes
 from ..runtime.loading import load_trained_model, load_weights

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
-from ..reviews import FieldName, UserInputError, classify_filler_title, clean_id, clean_time, clean_title, parse_rating
+from ..review_cleaning import classify_filler_title, clean_id, clean_time, clean_title, parse_rating
+from ..reviews import FieldName, UserInputError
 from .dates import is_date
 
 Row: TypeAlias = Mapping[str, object]

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..reviews import COLUMN_FIELDS, HISTORY_FIELDS, PART_WORDS, FieldName, UserInputError
+from ..review_cleaning import PART_WORDS
+from ..reviews import COLUMN_FIELDS, HISTORY_FIELDS, FieldName, UserInputError
 
 # A name is read as a set of terms. Each term has these spellings.
 _SPELLINGS = {

@@ -11,7 +11,8 @@ from itertools import islice
 
 from dateutil import parser
 
-from ..reviews import UserInputError, clean_time
+from ..review_cleaning import clean_time
+from ..reviews import UserInputError
 
 _MAX_DATE_LENGTH = 100
 _MAX_SAMPLE_SIZE = 1000

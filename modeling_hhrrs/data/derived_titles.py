@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ..reviews import clean_title
+from ..review_cleaning import clean_title
 from .column_values import Row, get_rating, get_value, is_written_title
 from .columns import denotes_field
 from .sample import Sample

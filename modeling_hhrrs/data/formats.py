@@ -21,7 +21,8 @@ from xml.etree.ElementTree import ParseError
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..reviews import MAX_FIELD_LENGTH, UserInputError
+from ..review_cleaning import MAX_FIELD_LENGTH
+from ..reviews import UserInputError
 from .class_labels import decode_class_labels, read_class_names
 from .column_values import Row
 from .columns import count_field_names, is_candidate_column, is_text_column

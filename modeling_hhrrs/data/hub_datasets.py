@@ -113,7 +113,7 @@ def _disable_csv_type_inference(builder: "DatasetBuilder") -> None:
 
 @contextmanager
 def _convert_errors(name: str) -> Iterator[None]:
-    from ..hub import clamp_hub_timeouts
+    from ..checkpoint_upload import clamp_hub_timeouts
 
     clamp_hub_timeouts()
     try:

@@ -8,15 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 from uuid import uuid4
 
-from ..reviews import (
-    Review,
-    UserInputError,
-    compute_copy_digest,
-    compute_digest,
-    get_timestamp,
-    is_short_text,
-    normalize_unicode,
-)
+from ..history_selection import get_timestamp
+from ..review_cleaning import normalize_unicode
+from ..review_copies import compute_copy_digest, is_short_text
+from ..reviews import Review, UserInputError, compute_digest
 
 Key = TypeVar("Key")
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..reviews import MAX_COPY_CANDIDATES, MIN_IDENTIFYING_LENGTH, get_copy_key, is_repost, normalize_words
+from ..history_selection import MAX_COPY_CANDIDATES
+from ..review_copies import MIN_IDENTIFYING_LENGTH, get_copy_key, is_repost, normalize_words
 from .tables import get_timestamps
 
 _BATCH_SIZE = 50_000

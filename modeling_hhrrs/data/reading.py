@@ -8,14 +8,8 @@ from typing import cast
 
 import pyarrow as pa
 
-from ..reviews import (
-    FIELDS,
-    FieldName,
-    Review,
-    UserInputError,
-    batched,
-    clean_rating,
-)
+from ..review_cleaning import clean_rating
+from ..reviews import FIELDS, FieldName, Review, UserInputError, batched
 from .column_values import Row, get_value
 from .read_options import ReadOptions
 from .row_cleaning import Occurrences, RowCleaner

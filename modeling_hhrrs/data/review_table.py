@@ -13,24 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..reviews import (
-    COLUMN_FIELDS,
-    ENTITY_TYPES,
-    HISTORY_FIELD,
-    EntityType,
-    Entry,
-    Review,
-    UserInputError,
-    clean_id,
-    clean_review,
-    compute_copy_digest,
-    compute_digest,
-    create_entry,
-    get_timestamp,
-    is_repost,
-    normalize_words,
-    select_recent_entries,
-)
+from ..history_selection import Entry, create_entry, get_timestamp, select_recent_entries
+from ..review_cleaning import clean_id, clean_review
+from ..review_copies import compute_copy_digest, is_repost, normalize_words
+from ..reviews import COLUMN_FIELDS, ENTITY_TYPES, HISTORY_FIELD, EntityType, Review, UserInputError, compute_digest
 from .identity import (
     Identity,
     compute_customer_key,

@@ -8,11 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..reviews import (
-    HISTORY_FIELDS,
+from ..review_cleaning import (
     MISSING_STRINGS,
-    Review,
-    UserInputError,
     classify_filler_title,
     clean_history,
     clean_id,
@@ -22,6 +19,7 @@ from ..reviews import (
     create_review,
     parse_rating,
 )
+from ..reviews import HISTORY_FIELDS, Review, UserInputError
 from .column_matching import (
     check_candidate_count,
     find_alias_columns,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from math import comb
 
-from ..reviews import clean_id
+from ..review_cleaning import clean_id
 from .column_values import Row, get_value
 from .columns import match_name
 from .sample import Sample

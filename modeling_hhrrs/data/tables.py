@@ -7,16 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..reviews import (
-    FIELDS,
-    HISTORY_FIELDS,
-    UNDATED,
-    Entry,
-    Review,
-    compute_copy_digest,
-    compute_digest,
-    create_entry,
-)
+from ..history_selection import UNDATED, Entry, create_entry
+from ..review_copies import compute_copy_digest
+from ..reviews import FIELDS, HISTORY_FIELDS, Review, compute_digest
 
 _ARROW_TYPES = {"rating": pa.int64(), "time": pa.timestamp("us")}
 _REVIEW_FIELDS = [(name, _ARROW_TYPES.get(name, pa.string())) for name in FIELDS]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..reviews import MISSING_STRINGS, PART_PAIRS, clean_text
+from ..review_cleaning import MISSING_STRINGS, PART_PAIRS, clean_text
 from .column_values import KeyPath, Row, get_value
 from .columns import match_part_name
 

@@ -7,7 +7,8 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from ..reviews import UserInputError, compute_copy_digest, compute_digest
+from ..review_copies import compute_copy_digest
+from ..reviews import UserInputError, compute_digest
 from .near_copies import get_short_text_mask
 from .tables import get_timestamps, list_ids
 

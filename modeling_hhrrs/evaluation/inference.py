@@ -7,13 +7,14 @@ from typing import Any, Literal
 import pyarrow as pa
 from tqdm import tqdm
 
+from ..backbone_cpu_kernels import has_fast_bf16
+from ..backbone_cuda_graphs import is_on_gpu
 from ..data.coverage import Coverage
 from ..data.preparation import prepare_data
 from ..data.read_options import ReadOptions
 from ..data.review_table import ReviewTable
 from ..data.scales import resolve_rating_scale
 from ..data.tables import create_table
-from ..device_kernels import has_fast_bf16, is_on_gpu
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..pipeline_hhrrs import SORT_WINDOW_BATCHES, HHRRSPipeline
 from ..reviews import Prediction, Review, UserInputError, batched

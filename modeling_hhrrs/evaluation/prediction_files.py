@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from ..data.reading import Reader
-from ..reviews import MISSING_STRINGS, FieldName, Prediction, Review, UserInputError, clean_rating
+from ..review_cleaning import MISSING_STRINGS, clean_rating
+from ..reviews import FieldName, Prediction, Review, UserInputError
 
 _COLUMN_NAMES = {"summary": "predicted_summary", "rating": "predicted_rating", "confidence": "summary_confidence"}
 _OPTIONAL_KEY_FIELDS: tuple[FieldName, ...] = ("customer_id", "product_id", "time")

@@ -5,7 +5,7 @@ from functools import lru_cache
 import regex
 from nltk.stem.porter import PorterStemmer
 
-from ..reviews import normalize_unicode
+from ..review_cleaning import normalize_unicode
 
 # These scripts put no spaces between words, so each character is a token.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]"

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 
-from ..reviews import normalize_words
+from ..review_copies import normalize_words
 from .rouge_tokens import RougeTokenizer
 
 POSITIVE_THRESHOLD = 0.85

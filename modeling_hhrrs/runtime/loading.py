@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME, PROCESSOR_NAME
 from transformers.utils import logging as transformers_logging
 
+from ..checkpoint_files import list_checkpoint_files
 from ..configuration_hhrrs import HHRRSConfig
-from ..hub import list_checkpoint_files
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError

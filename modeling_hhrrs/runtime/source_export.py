@@ -14,7 +14,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
-from ..hub import EXTENSION_MODULE, build_extension_auto_map
+from ..checkpoint_files import EXTENSION_MODULE, build_extension_auto_map
 from ..reviews import UserInputError
 
 _PACKAGE = __name__.partition(".")[0]

@@ -16,7 +16,8 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from ..data.identity import AmbiguousReviewError
 from ..data.review_table import clean_for_storage, clean_query
 from ..pipeline_hhrrs import HHRRSPipeline
-from ..reviews import UserInputError, clean_id
+from ..review_cleaning import clean_id
+from ..reviews import UserInputError
 from ..runtime.logging import log_message
 from ..store.file import StoreError
 from .batcher import Batcher, QueueFullError, map_reviews

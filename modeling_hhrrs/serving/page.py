@@ -13,21 +13,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.review_table import ReviewTable
+from ..history_graph import build_adjacency
+from ..history_selection import get_timestamp, select_history
 from ..processing_hhrrs import HHRRSProcessor
-from ..review_graph import build_adjacency
-from ..reviews import (
-    ENTITY_TYPES,
-    HISTORY_FIELD,
-    ID_FIELD,
-    EntityType,
-    Prediction,
-    Review,
-    UserInputError,
-    clean_review,
-    clean_time,
-    get_timestamp,
-    select_history,
-)
+from ..review_cleaning import clean_review, clean_time
+from ..reviews import ENTITY_TYPES, HISTORY_FIELD, ID_FIELD, EntityType, Prediction, Review, UserInputError
 from .batcher import Batcher
 from .schemas import StrictModel
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from ..reviews import clean_id, clean_rating, clean_text, clean_time
+from ..review_cleaning import clean_id, clean_rating, clean_text, clean_time
 
 MAX_RETURN_SEQUENCES = 8
 _MAX_NAME_LENGTH = 40

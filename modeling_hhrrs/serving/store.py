@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from ..checkpoint_files import has_weights
 from ..data.review_table import ReviewTable
 from ..data.tables import create_table
-from ..hub import has_weights
 from ..reviews import FIELDS, Review, UserInputError
 from ..store.changes import ChangedExport
 from ..store.file import StoreFile, create_store_file

@@ -9,7 +9,10 @@ import pyarrow as pa
 
 from ..data.identity import create_identity, create_review_id
 from ..data.tables import create_entries
-from ..reviews import Review, clean_time, compute_copy_digest, compute_digest, compute_id_digest, get_timestamp
+from ..history_selection import get_timestamp
+from ..review_cleaning import clean_time
+from ..review_copies import compute_copy_digest
+from ..reviews import Review, compute_digest, compute_id_digest
 from .records import DigestDeletion, Erasure, Record, ReviewChange
 
 FORMAT_1_TABLES = ("reviews", "deleted_reviews", "deleted_customers")

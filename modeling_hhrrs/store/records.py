@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 from ..data.identity import Identity
-from ..reviews import Review, UserInputError, clean_rating, clean_time
+from ..review_cleaning import clean_rating, clean_time
+from ..reviews import Review, UserInputError
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..backbone_cpu_kernels import has_fast_bf16
+from ..checkpoint_files import read_private_files
 from ..data.overwriting import check_data_not_overwritten
 from ..data.preparation import drop_near_copies, prepare_data, write_prepared
 from ..data.read_options import ReadOptions
@@ -20,13 +22,11 @@ from ..data.review_table import ReviewTable
 from ..data.splits import Split
 from ..data.tables import compute_table_fingerprint, sample_evenly
 from ..data.trained_texts import compute_review_digests, read_trained_digests
-from ..device_kernels import has_fast_bf16
 from ..evaluation.inference import InferenceOptions, Predictor
 from ..evaluation.report import create_report
 from ..evaluation.runner import predict_reviews
 from ..evaluation.selection import select_reviews
 from ..evaluation.significance import Scores, get_true_ratings
-from ..hub import read_private_files
 from ..reviews import UserInputError
 from ..runtime.distributed import redirect_stdout_to_stderr
 from ..runtime.logging import log_message

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Seq2SeqTrainingArguments
 
-from ..configuration_hhrrs import VERSION_4_SETTINGS, HHRRSConfig
+from ..configuration_hhrrs import HHRRSConfig, get_earlier_settings
 from ..processing_hhrrs import HHRRSProcessor
 from ..runtime.loading import read_config
 from ..training.arguments import HHRRSTrainingArguments
@@ -16,9 +16,9 @@ from ..training.settings import CONFIG_SETTINGS, PROCESSOR_SETTINGS
 
 Settings = dict[str, object]
 
-# Add each new config, processor or training setting here, with the value at which the code before it behaved. A key
-# omits the setting at that value, so stored results keep their keys. Never change or remove an entry.
-ADDED_SETTINGS: Settings = {"summary_statistics": False, **VERSION_4_SETTINGS}
+# The settings that the first keys lacked, each with the value at which the code before it behaved. A key omits a
+# setting at that value, so stored results keep their keys. A new processor or training setting needs an entry here.
+ADDED_SETTINGS: Settings = {"summary_statistics": False, **get_earlier_settings(4)}
 
 _WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter", "language"}
 _LEARNING_RATES = ("learning_rate", "new_module_learning_rate", "bias_learning_rate")
@@ -41,6 +41,8 @@ def resolve_settings(flags: Mapping[str, object], is_reference: bool) -> Setting
     settings: Settings = {name: value for name, value in values.items() if value != stock_defaults.get(name)}
     if not is_reference:
         settings = _get_model_defaults(str(values["model_name_or_path"])) | settings | _resolve_learning_rates(values)
+        if not settings["customer_graph"]:  # it then has no effect
+            del settings["customer_embedding"]
     return {name: _normalize_number(value) for name, value in settings.items() if _is_in_key(name, value)}
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers import Seq2SeqTrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 
-from ..device_kernels import has_fast_bf16
+from ..backbone_cpu_kernels import has_fast_bf16
 from ..reviews import UserInputError
 
 Value = TypeVar("Value")

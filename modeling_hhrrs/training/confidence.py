@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ..configuration_hhrrs import HHRRSConfig
 from ..evaluation.metrics import compute_coverage_table, compute_rouge_scores
-from ..reranking import compute_confidence
+from ..scoring_consensus import compute_confidence
 from .validation import Evaluation
 
 MIN_REVIEW_COUNT = 20

@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset, Sampler
 
+from ..backbone_packing import ModelInputs, plan_packing
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.tables import get_review, get_text_mask, get_validity_mask
-from ..layers import ModelInputs, plan_packing
-from ..processing_hhrrs import Example, HHRRSProcessor, HistorySource
-from ..reviews import Review, UserInputError, batched, clean_review
+from ..processing_hhrrs import HHRRSProcessor, HistorySource
+from ..review_cleaning import clean_review
+from ..review_collation import Example
+from ..reviews import Review, UserInputError, batched
 
 # The index of an empty review, which adds nothing to the loss.
 PADDING_INDEX = -1

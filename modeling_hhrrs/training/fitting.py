@@ -10,9 +10,9 @@ from ..data.tables import list_ids
 from ..data.trained_texts import add_trained_digests, get_trained_mask, read_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
-from ..reranking import SummaryStatistics
 from ..reviews import UserInputError
 from ..runtime.loading import get_processor
+from ..scoring_statistics import SummaryStatistics
 from .summary_statistics import fit_summary_statistics
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
-from ..device_kernels import GraphCache, compute_fingerprint
-from ..layers import ModelInputs
+from ..backbone_cuda_graphs import GraphCache, compute_fingerprint
+from ..backbone_packing import ModelInputs
 from ..reviews import UserInputError
 
 _CONFLICTING_ARGUMENTS = (

@@ -7,14 +7,14 @@ from typing import cast
 from transformers import AutoTokenizer
 
 from ..checkpoint import create_generation_config
-from ..configuration_hhrrs import HHRRSConfig
+from ..configuration_hhrrs import SETTINGS, HHRRSConfig
 from ..data.scales import check_scale
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
 from ..runtime.loading import get_processor, load_weights, read_config
 from .flags import load_recipe
-from .settings import CHANGEABLE_SETTINGS, CONFIG_SETTINGS, PROCESSOR_SETTINGS
+from .settings import CONFIG_SETTINGS, PROCESSOR_SETTINGS
 
 
 def initialize_model(
@@ -54,9 +54,8 @@ def initialize_model(
 
     if is_trained:
         check_scale(rating_scale, config.rating_scale)
-        fixed_names = config_settings.keys() - CHANGEABLE_SETTINGS - subclass_fields
-        for key in sorted(fixed_names):
-            if config_settings[key] != getattr(config, key):
+        for key in sorted(config_settings.keys() & SETTINGS.keys()):
+            if not SETTINGS[key].is_changeable and config_settings[key] != getattr(config, key):
                 raise UserInputError(
                     f"{name} was trained with {key}={getattr(config, key)}, "
                     f"so {key} cannot change to {config_settings[key]}."

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..checkpoint_cards import CARD_FOOTER, add_card_stamp, build_card, is_card_edited, read_card
+from ..checkpoint_files import CARD_NAME
 from ..configuration_hhrrs import HHRRSConfig
-from ..hub import CARD_FOOTER, CARD_NAME, add_card_stamp, build_card, is_card_edited, read_card
 from .recipes import get_shipped_path
 
 # By each metric's key: its type on the Hub, and its name.

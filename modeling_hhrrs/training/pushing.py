@@ -14,7 +14,8 @@ from typing import TypedDict
 from huggingface_hub import CommitInfo
 from transformers import Trainer
 
-from ..hub import CARD_NAME, create_staging_directory, explain_push_failure, list_checkpoint_files, upload_checkpoint
+from ..checkpoint_files import CARD_NAME, create_staging_directory, list_checkpoint_files
+from ..checkpoint_upload import explain_push_failure, upload_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import TypedDict
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from ..configuration_hhrrs import VERSION_1_SETTINGS, VERSION_4_SETTINGS
-from ..hub import CARD_NAME, STAGING_PREFIX, create_staging_directory, has_weights
+from ..checkpoint_files import CARD_NAME, STAGING_PREFIX, create_staging_directory, has_weights
+from ..configuration_hhrrs import HHRRSConfig, get_earlier_settings
 from ..reviews import UserInputError
 
 _RECORD_NAME = "run.json"
@@ -35,7 +35,7 @@ def _read_identity(path: Path) -> RunIdentity | None:
     """
     try:
         stored = json.loads(path.read_bytes())
-        model_settings = {**VERSION_1_SETTINGS, **VERSION_4_SETTINGS, **stored["model"]}
+        model_settings = get_earlier_settings(1) | stored["model"]
         return RunIdentity(data=stored["data"], model=model_settings, training=stored["training"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
@@ -124,12 +124,11 @@ class RunDirectory:
         return self.identity == identity and not self.has_model
 
     def get_inherited_settings(self) -> dict[str, object]:
-        """The settings that a resumed run keeps, although their defaults have changed since it started."""
-        return (
-            {name: self.identity["model"][name] for name in (*VERSION_1_SETTINGS, *_LENGTH_LIMITS)}
-            if self.identity and self.complete_checkpoints
-            else {}
-        )
+        """Returns the settings that a resumed run keeps, although their defaults have changed since it started."""
+        if not (self.identity and self.complete_checkpoints):
+            return {}
+        changed_names = [name for name, value in get_earlier_settings(1).items() if value != getattr(HHRRSConfig, name)]
+        return {name: self.identity["model"][name] for name in (*changed_names, *_LENGTH_LIMITS)}
 
     def select_checkpoint(self, identity: RunIdentity, resume: str | Path | bool | None) -> Path | None:
         """The checkpoint that `resume`, the value of `resume_from_checkpoint`, stands for.

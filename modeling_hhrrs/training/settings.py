@@ -5,56 +5,21 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from ..configuration_hhrrs import HHRRSConfig
+from ..configuration_hhrrs import SETTINGS, HHRRSConfig
 from ..processing_hhrrs import HHRRSProcessor
 
 # Keyword arguments whose names, and so whose types, are known only at run time.
 Keywords = dict[str, Any]
 
-_DATA_DERIVED_FIELDS = {
-    "rating_scale",
-    "rating_prior",
-    "num_customers",
-    "num_products",
-    "data_split",
-    "data_columns",
-    "languages",
-    "has_summary_statistics",
-    "has_outdated_statistics",
-    "has_unrecorded_training",
-    "is_rating_only",
-    "customer_id_keys",
-    "confidence_weights",
-    "confidence_coverage",
-    "format_version",
-}
-
-# Each name's type. These are the fields of the two classes, so a new field is a new flag and a new recipe key.
-CONFIG_SETTINGS: dict[str, object] = {
-    name: annotation
-    for name, annotation in inspect.get_annotations(HHRRSConfig).items()
-    if name not in _DATA_DERIVED_FIELDS
-} | {"dropout": float}
+# Each name's type. These come from the two classes, so a new setting there is a new flag and a new recipe key.
+CONFIG_SETTINGS: dict[str, object] = {name: inspect.get_annotations(HHRRSConfig)[name] for name in SETTINGS}
+CONFIG_SETTINGS["dropout"] = float  # BART's own field
 PROCESSOR_SETTINGS: dict[str, object] = {
     name: annotation
     for name, annotation in inspect.get_annotations(HHRRSProcessor.__init__).items()
-    if name not in {"tokenizer", "return", "separate_summaries", *_DATA_DERIVED_FIELDS}
+    if name not in ("tokenizer", "rating_scale", "separate_summaries", "return")
 }
 MODEL_SETTINGS = CONFIG_SETTINGS | PROCESSOR_SETTINGS
-# The others decide which weights there are, or what they mean, and so cannot change once a model is trained.
-CHANGEABLE_SETTINGS = {
-    "history_gradients",
-    "rating_weight",
-    "ordinal_weight",
-    "consensus",
-    "summary_statistics",
-    "genericity_weight",
-    "dropout",
-    "contrastive_weight",
-    "contrastive_dropout",
-    "contrastive_temperature",
-    *PROCESSOR_SETTINGS,
-}
 _TRAINING_SETTINGS = (
     "num_train_epochs",
     "max_steps",

@@ -14,8 +14,9 @@ from scipy import optimize, sparse, special
 from transformers import PreTrainedTokenizerBase
 
 from ..data.identity import compute_customer_key
-from ..reranking import HASH_BASE, HASH_BITS, MAX_BIGRAM_COUNT, MAX_NAME_COUNT, SummaryStatistics, look_up
-from ..reviews import compute_copy_digest, compute_digest
+from ..review_copies import compute_copy_digest
+from ..reviews import compute_digest
+from ..scoring_statistics import HASH_BASE, HASH_BITS, MAX_BIGRAM_COUNT, MAX_NAME_COUNT, SummaryStatistics, look_up
 
 MIN_CUSTOMER_COUNT = 3
 _MAX_SUMMARY_COUNT = 100_000

@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard, hf_hub_download
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint import create_generation_config
+from ..checkpoint_files import CARD_NAME
 from ..data.tables import sample_evenly
-from ..hub import CARD_NAME
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..runtime.loading import get_processor
 

@@ -31,13 +31,14 @@ from transformers import (
 )
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, denumpify_detensorize, rotate_checkpoints
 
+from ..backbone_cuda_attention import exclude_cudnn_attention
+from ..backbone_cuda_graphs import is_on_gpu
+from ..checkpoint_files import CARD_NAME, compute_weights_digest, create_staging_directory, replace_checkpoint
 from ..data.reading import read_table
 from ..data.review_table import ReviewTable
 from ..data.tables import compute_table_fingerprint
 from ..data.trained_texts import get_trained_mask, read_trained_digests
-from ..device_kernels import exclude_cudnn_attention, is_on_gpu
 from ..generation import check_adapter_type
-from ..hub import CARD_NAME, compute_weights_digest, create_staging_directory, replace_checkpoint
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor, HistorySource
 from ..reviews import UserInputError

@@ -10,7 +10,7 @@ from support.review_files import load_file, write_file
 
 from modeling_hhrrs import UserInputError
 from modeling_hhrrs.data.reading import Reader
-from modeling_hhrrs.reviews import MAX_FIELD_LENGTH
+from modeling_hhrrs.review_cleaning import MAX_FIELD_LENGTH
 
 MERCHANT_REVIEW = """<review>
   <review_id>{index}</review_id>

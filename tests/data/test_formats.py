@@ -13,7 +13,8 @@ import pytest
 from support.review_files import REVIEWS, ROWS, format_csv, load_file
 
 from modeling_hhrrs import UserInputError
-from modeling_hhrrs.reviews import FIELDS, MAX_FIELD_LENGTH
+from modeling_hhrrs.review_cleaning import MAX_FIELD_LENGTH
+from modeling_hhrrs.reviews import FIELDS
 
 
 def create_workbook(sheets, hidden_sheet=None):

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from modeling_hhrrs import ReviewTable
 from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.splits import Split
-from modeling_hhrrs.reviews import ENTITY_TYPES, clean_review, select_history
+from modeling_hhrrs.history_selection import select_history
+from modeling_hhrrs.review_cleaning import clean_review
+from modeling_hhrrs.reviews import ENTITY_TYPES
 
 # Few values, so that copies, shared dates and missing ids are common.
 review_strategy = st.fixed_dictionaries(

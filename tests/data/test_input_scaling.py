@@ -18,7 +18,7 @@ from modeling_hhrrs.data.json_stream import JsonStream
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.evaluation.metrics import compute_rouge_scores
 from modeling_hhrrs.evaluation.prediction_files import match_predictions
-from modeling_hhrrs.reviews import MAX_FIELD_LENGTH, clean_review, clean_text
+from modeling_hhrrs.review_cleaning import MAX_FIELD_LENGTH, clean_review, clean_text
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),

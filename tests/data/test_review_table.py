@@ -7,7 +7,8 @@ import pytest
 from support.factories import generate_reviews
 
 from modeling_hhrrs import ReviewTable
-from modeling_hhrrs.reviews import UserInputError, clean_review
+from modeling_hhrrs.review_cleaning import clean_review
+from modeling_hhrrs.reviews import UserInputError
 
 
 def create_dated_review(customer_id, text, day):

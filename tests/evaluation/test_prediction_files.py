@@ -2,7 +2,8 @@ import pytest
 from support.factories import write_jsonl
 
 from modeling_hhrrs.evaluation.prediction_files import match_predictions, read_predictions
-from modeling_hhrrs.reviews import UserInputError, clean_review
+from modeling_hhrrs.review_cleaning import clean_review
+from modeling_hhrrs.reviews import UserInputError
 
 
 @pytest.fixture

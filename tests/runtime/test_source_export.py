@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 from modeling_hhrrs import HHRRSConfig, UserInputError
-from modeling_hhrrs.hub import copy_code_files
+from modeling_hhrrs.checkpoint_files import copy_code_files
 from modeling_hhrrs.runtime.source_export import export_subclass
 
 

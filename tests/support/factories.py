@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from modeling_hhrrs import HHRRSTrainer, HHRRSTrainingArguments, ReviewTable
-from modeling_hhrrs.configuration_hhrrs import VERSION_4_SETTINGS
+from modeling_hhrrs.configuration_hhrrs import get_earlier_settings
 from modeling_hhrrs.training.flags import load_recipe
 from modeling_hhrrs.training.initialization import initialize_model
 from modeling_hhrrs.training.settings import MODEL_SETTINGS
@@ -73,7 +73,7 @@ def create_model(bart, recipe=None, **settings):
 
 def create_randomized_model(bart, recipe=None, **settings):
     """A model with a history table, whose new branches all have an effect."""
-    model = create_model(bart, recipe, **settings)
+    model = create_model(bart, recipe, **{"customer_embedding": True} | settings)
     model.add_ids(generate_reviews(60))
     model.processor.history = ReviewTable(generate_reviews(60))
     for parameter in model.parameters():
@@ -101,7 +101,7 @@ def rewrite_as_version_1(directory):
     """Rewrites every checkpoint and record under `directory` without the settings that format version 1 lacked."""
     for path in (path for name in ("config", "run", "manifest") for path in directory.rglob(f"{name}.json")):
         stored = json.loads(path.read_text())
-        for name in "isolated_review", "habits_only", "ordinal_weight", "consensus", *VERSION_4_SETTINGS:
+        for name in get_earlier_settings(1):
             del stored.get("model", stored)[name]
         text = json.dumps(stored | {"format_version": 1} if "format_version" in stored else stored)
         path.write_text(text.ljust(path.stat().st_size))  # a checkpoint's manifest holds the sizes of its files

@@ -5,7 +5,7 @@ from support.checkpoints import load_model
 from support.factories import create_model, create_trainer, generate_reviews
 
 from modeling_hhrrs import HHRRSPipeline
-from modeling_hhrrs.reranking import compute_confidence
+from modeling_hhrrs.scoring_consensus import compute_confidence
 from modeling_hhrrs.training.confidence import _fit_weights
 
 

@@ -12,7 +12,7 @@ from support.factories import (
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, ReviewTable, UserInputError, load_reviews
-from modeling_hhrrs.modeling_hhrrs import LossTerm, count_label_tokens
+from modeling_hhrrs.losses import LossTerm, count_label_tokens
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "logging_steps": 1}
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 from torch_geometric.nn import RGCNConv
 
-from modeling_hhrrs import HHRRSConfig, review_graph
-from modeling_hhrrs.review_graph import GraphNodes, apply_edge_types, build_adjacency, build_edge_list
+from modeling_hhrrs import HHRRSConfig, history_graph
+from modeling_hhrrs.history_graph import GraphNodes, apply_edge_types, build_adjacency, build_edge_list
 
 
 @pytest.fixture(params=["torch-scatter", "torch"])
 def scatter_backend(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr(review_graph, "torch_scatter", None)
-    elif review_graph.torch_scatter is None:
+        monkeypatch.setattr(history_graph, "torch_scatter", None)
+    elif history_graph.torch_scatter is None:
         if os.environ.get("CI"):
             pytest.fail("torch-scatter is not installed")
         pytest.skip("torch-scatter is not installed")
@@ -24,7 +24,7 @@ def test_layer_matches_a_worked_example(scatter_backend):
     # In time 0 - 1 - 2; 0 and 2 have the same rating; 3 is isolated.
     edge_index = torch.tensor([[0, 1, 1, 2, 0, 2], [1, 0, 2, 1, 2, 0]])
     edge_type = torch.tensor([0, 0, 0, 0, 1, 1])
-    layer = review_graph.RGCNLayer(1, 2)
+    layer = history_graph.RGCNLayer(1, 2)
     layer.load_state_dict(
         {
             "root.weight": torch.tensor([[2.0]]),
@@ -41,7 +41,7 @@ def test_layer_matches_a_worked_example(scatter_backend):
 
 def test_layer_matches_pytorch_geometric_in_values_and_gradients(scatter_backend):
     torch.manual_seed(0)
-    layer, reference = review_graph.RGCNLayer(6, 2), RGCNConv(6, 6, 2)
+    layer, reference = history_graph.RGCNLayer(6, 2), RGCNConv(6, 6, 2)
     with torch.no_grad():
         reference.root.copy_(layer.root.weight.T)
         reference.bias.copy_(layer.root.bias.normal_())
@@ -57,7 +57,7 @@ def test_layer_matches_pytorch_geometric_in_values_and_gradients(scatter_backend
 
 
 def test_a_graph_without_edges_uses_the_root_weight_alone(scatter_backend):
-    layer, nodes = review_graph.RGCNLayer(4, 2), torch.randn(3, 4)
+    layer, nodes = history_graph.RGCNLayer(4, 2), torch.randn(3, 4)
     output = layer(nodes, torch.zeros(2, 0, dtype=torch.long), torch.zeros(0, dtype=torch.long))
     torch.testing.assert_close(output, layer.root(nodes).relu())
 
@@ -94,7 +94,7 @@ def test_a_torch_scatter_that_fails_on_import_is_replaced_by_torchs_scatter(tmp_
     (tmp_path / "torch_scatter.py").write_text(f"raise {error}('built for another version')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torch_scatter", raising=False)
-    module = importlib.util.module_from_spec(review_graph.__spec__)
-    review_graph.__spec__.loader.exec_module(module)
+    module = importlib.util.module_from_spec(history_graph.__spec__)
+    history_graph.__spec__.loader.exec_module(module)
     assert module.torch_scatter is None
     assert module.scatter_mean(torch.tensor([[1.0], [3.0]]), torch.tensor([1, 1]), 2).tolist() == [[0.0], [2.0]]

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .backbone_packing import can_read_values
 from .configuration_hhrrs import HHRRSConfig
-from .layers import Dense, RatingEmbedding, ZeroDense, can_read_values, compute_attention, create_id_tables, normalize
+from .id_embeddings import create_id_tables
+from .layers import Dense, RatingEmbedding
 
 try:
     import torch_scatter
 except (ImportError, OSError, RuntimeError):  # the last two: it was built for another torch or another CUDA
     torch_scatter = None
-
-_MEMORY_HOP_COUNT = 2
 
 
 def scatter_mean(values: Tensor, index: Tensor, size: int) -> Tensor:
@@ -157,14 +157,17 @@ class ReviewGraphs(nn.Module):
         self.config = config
         self.edge_types = dict(edge_types)
         hidden_size, embedding_size = config.d_model, config.embedding_size
-        feature_size = hidden_size + embedding_size
+        feature_size = hidden_size
         self.text_norm = nn.LayerNorm(hidden_size)
         self.ratings = None
         if config.rating_embedding:
             self.ratings = RatingEmbedding(config.rating_scale + 1, embedding_size, hidden_size)
             feature_size += embedding_size
         self.ids = create_id_tables(config)
-        self.projections = nn.ModuleDict({name: Dense(feature_size, hidden_size) for name in config.entity_types})
+        self.projections = nn.ModuleDict()
+        for name in config.entity_types:
+            id_size = embedding_size if name in self.ids else 0
+            self.projections[name] = Dense(feature_size + id_size, hidden_size)
         self.rgcns = nn.ModuleList(
             nn.ModuleList(RGCNLayer(hidden_size, len(edge_types)) for _ in range(config.rgcn_layers))
             for _ in range(config.num_graphs)
@@ -207,49 +210,9 @@ class ReviewGraphs(nn.Module):
             features = torch.cat([features, self.ratings(ratings)], dim=-1)
         states = []
         for index, entity_type in enumerate(self.config.entity_types):
-            id_embeddings = self.ids[entity_type](id_digests[:, index])[:, None].expand(-1, ratings.shape[-1], -1)
-            states.append(self.projections[entity_type](torch.cat([features[:, index], id_embeddings], dim=-1)))
+            node_features = features[:, index]
+            if entity_type in self.ids:
+                id_embeddings = self.ids[entity_type](id_digests[:, index])[:, None].expand(-1, ratings.shape[-1], -1)
+                node_features = torch.cat([node_features, id_embeddings], dim=-1)
+            states.append(self.projections[entity_type](node_features))
         return torch.stack(states, dim=1)
-
-
-class MemoryNetwork(nn.Module):
-    """The memory of Liu and Wan, "Neural Review Summarization Leveraging User and Product Information" (2019).
-
-    The review's vector q selects earlier reviews by their texts k, and reads their summaries v. Each hop computes
-    r = sum_i softmax(q . k_i / sqrt(d)) v_i, and the next one has the query q + W [q; r]. The nodes are each id's
-    embedding and the last r.
-    """
-
-    def __init__(self, config: HHRRSConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.query_update = ZeroDense(2 * config.d_model, config.d_model)
-        self.ids = create_id_tables(config)
-        self.projections = nn.ModuleDict(
-            {name: Dense(config.embedding_size, config.d_model) for name in config.entity_types}
-        )
-        self.keys_and_values = Dense(config.d_model, 2 * config.d_model, bias=False)
-
-    def forward(
-        self,
-        review_vectors: Tensor,  # (batch, hidden)
-        *,
-        text_vectors: Tensor,  # (batch, entity types, history, hidden)
-        summary_vectors: Tensor,  # the same shape
-        mask: Tensor,  # (batch, entity types, history), set for the earlier reviews that have a summary
-        id_digests: Tensor,  # (batch, entity types)
-    ) -> EncodedHistories:
-        query, entry_mask = normalize(review_vectors)[:, None], mask.flatten(1)
-        keys, values = normalize(text_vectors).flatten(1, 2), normalize(summary_vectors).flatten(1, 2)
-        weights = compute_attention(query, keys, entry_mask)
-        for _ in range(_MEMORY_HOP_COUNT - 1):
-            query = query + self.query_update(torch.cat([query, weights @ values], dim=-1))
-            weights = compute_attention(query, keys, entry_mask)
-        # An embedding starts at zero and gets few updates, so unscaled it would stay far smaller than the summaries.
-        attributes = [
-            self.projections[name](self.ids[name](id_digests[:, index]) * self.config.d_model**0.5)
-            for index, name in enumerate(self.config.entity_types)
-        ]
-        nodes = torch.stack([*attributes, (weights @ values)[:, 0]], dim=1)[:, None]
-        node_mask = nn.functional.pad(entry_mask.any(-1, keepdim=True), (len(attributes), 0), value=True)[:, None]
-        return EncodedHistories(nodes, node_mask, self.keys_and_values(nodes), weights.view_as(mask))

@@ -1,0 +1,434 @@
+"""A beam search with static shapes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from .backbone_attention import (
+    CachedPlan,
+    create_attention_bias,
+    embed_tokens,
+    get_compute_dtype,
+    project_keys_and_values,
+)
+from .backbone_cpu_kernels import use_fast_linear_kernels
+from .backbone_cuda_graphs import GraphCache, Replay
+from .backbone_packing import ModelInputs, TokenLayout, can_read_values, create_layout
+from .scoring_consensus import (
+    DUPLICATE_PENALTY,
+    SearchResult,
+    compute_features,
+    compute_penalties,
+    find_borrowed_names,
+    find_duplicates,
+    rank_summaries,
+    weigh_candidates,
+)
+from .scoring_statistics import SummaryStatistics
+
+if TYPE_CHECKING:
+    from .modeling_hhrrs import HHRRSForConditionalGeneration
+
+
+Nested = TypeVar("Nested")
+KeyValueCache = list[tuple[Tensor, Tensor]]
+
+# What a decoding step reads, apart from the memory and its mask.
+_CONTEXT_FIELDS = ("review_ids", "node_memory", "node_mask", "summaries", "sentiment", "rating_targets")
+SEARCH_INPUTS = ("last_hidden_state", "memory_mask", *_CONTEXT_FIELDS)
+# Outside a graph, the cache grows by this many steps at a time, so that a large `max_length` costs nothing unused.
+_GROWTH_STEPS = 8
+# A summary of probability zero still ranks above an empty slot.
+_MIN_SCORE = -1e9
+# With summary statistics, the search continues until it has this many distinct summaries for each beam.
+_SLOTS_PER_BEAM = 1.5
+# And at each step it computes the penalties of this many candidates for each beam.
+_GUIDED_CANDIDATES_PER_BEAM = 8
+# It drops a summary whose end token is less probable than this, since such a summary is usually cut short.
+_MIN_END_PROBABILITY = 0.05
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """The fields of `GenerationConfig` that the search follows, with transformers' defaults, and `consensus`."""
+
+    max_length: int
+    decoder_start_token_id: int
+    eos_token_id: int
+    pad_token_id: int
+    bos_token_id: int | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | None = None
+    min_length: int = 0
+    num_beams: int = 1
+    num_return_sequences: int = 1
+    no_repeat_ngram_size: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    consensus: bool = False
+
+    @property
+    def prompt(self) -> list[int]:
+        forced = [] if self.forced_bos_token_id is None else [self.forced_bos_token_id]
+        return [self.decoder_start_token_id, *forced]
+
+    @property
+    def step_count(self) -> int:
+        """The most calls of `decode_one_token`."""
+        return self.max_length - len(self.prompt) - 1
+
+    def get_cache_size(self, step_count: int) -> int:
+        """The cache entries for `step_count` steps, aligned as the attention kernels need."""
+        return -(-(len(self.prompt) + min(step_count, self.step_count) * self.num_beams) // 16) * 16
+
+
+@dataclass
+class SearchState:
+    """The steps update these tensors in place. All but `length` have the batch as their first dimension."""
+
+    length: Tensor  # (1,): the number of tokens in each active beam
+    context: dict[str, Tensor]
+    memory_cache: KeyValueCache
+    memory_bias: Tensor  # (batch, 1, 1, memory tokens)
+    cache: KeyValueCache
+    cache_mask: Tensor  # (batch, beams, cache entries)
+    tokens: Tensor  # (batch, beams, max_length)
+    scores: Tensor  # (batch, beams)
+    finished_tokens: Tensor  # (batch, slots, max_length), best first
+    finished_scores: Tensor  # (batch, slots), -inf in an empty slot
+    is_done: Tensor  # (batch,)
+    candidate_ids: Tensor  # (batch, steps, beams * 2 * beams), for the consensus
+    candidate_probs: Tensor
+
+
+def prefill(
+    model: "HHRRSForConditionalGeneration", encoded: Mapping[str, Tensor], settings: SearchSettings, cache_size: int
+) -> SearchState:
+    """Projects the memory, reads the prompt once for all beams, and chooses their first tokens."""
+    memory, beam_count, prompt_length = encoded["last_hidden_state"], settings.num_beams, len(settings.prompt)
+    batch_size, device, dtype = len(memory), memory.device, get_compute_dtype(memory)
+    layers, layout = model.model.decoder.layers, create_layout(encoded["memory_mask"])
+    packed_memory = layout.pack(memory).to(dtype)
+    memory_cache = []
+    for layer in layers:
+        keys, values = project_keys_and_values(layer.encoder_attn, packed_memory, layout)
+        memory_cache.append((keys, values))
+    cache_shape = (batch_size, keys.shape[1], cache_size, keys.shape[3])
+    tokens = torch.full((batch_size, beam_count, settings.max_length), settings.pad_token_id, device=device)
+    statistics = _get_statistics(model, settings)
+    slot_count = beam_count if statistics is None else math.ceil(_SLOTS_PER_BEAM * beam_count)
+    finished_tokens = tokens.new_full((batch_size, slot_count, settings.max_length), settings.pad_token_id)
+    for index, token_id in enumerate(settings.prompt):
+        tokens[..., index].fill_(token_id)
+    entries = torch.arange(cache_size, device=device)
+    candidate_shape = (batch_size, settings.step_count + 1, 2 * beam_count**2 if settings.consensus else 0)
+    state = SearchState(
+        length=torch.full((1,), prompt_length, device=device),
+        context=_create_context(encoded, statistics),
+        memory_cache=memory_cache,
+        memory_bias=create_attention_bias(encoded["memory_mask"][:, None], dtype),
+        cache=[(keys.new_zeros(cache_shape), keys.new_zeros(cache_shape)) for _ in layers],
+        cache_mask=(entries < prompt_length).repeat(batch_size, beam_count, 1),
+        tokens=tokens,
+        # The beams are equal, so only the first has a score.
+        scores=torch.where(entries[:beam_count] == 0, 0.0, -torch.inf).repeat(batch_size, 1),
+        finished_tokens=finished_tokens,
+        finished_scores=torch.full((batch_size, slot_count), -torch.inf, device=device),
+        is_done=torch.zeros(batch_size, dtype=torch.bool, device=device),
+        candidate_ids=torch.zeros(candidate_shape, dtype=torch.long, device=device),
+        candidate_probs=torch.zeros(candidate_shape, device=device),
+    )
+    positions = entries[:prompt_length]
+    prompt, causal_mask = tokens[:, 0, :prompt_length], (entries <= positions[:, None])[None]
+    states = _run_decoder(model, state, prompt, positions, positions, causal_mask)
+    _advance_beams(state, _compute_log_probs(model, state, states[:, -1:], prompt[:, -1:]), settings, statistics)
+    return state
+
+
+def decode_one_token(model: "HHRRSForConditionalGeneration", state: SearchState, settings: SearchSettings) -> None:
+    """Extends each beam by one token. The beams of a finished review go on, but change no result."""
+    beam_count, prompt_length, position = settings.num_beams, len(settings.prompt), state.length - 1
+    beams = torch.arange(beam_count, device=position.device)
+    write_indices = prompt_length + (position - prompt_length) * beam_count + beams
+    state.cache_mask |= torch.arange(state.cache_mask.shape[-1], device=position.device) == write_indices[:, None]
+    last_tokens = state.tokens.index_select(2, position)[..., 0]
+    states = _run_decoder(model, state, last_tokens, position, write_indices, state.cache_mask)
+    log_probs = _compute_log_probs(model, state, states, last_tokens)
+    _advance_beams(state, log_probs, settings, _get_statistics(model, settings))
+
+
+def select_summaries(
+    model: "HHRRSForConditionalGeneration", state: SearchState, settings: SearchSettings
+) -> dict[str, Tensor]:
+    """Each review's best `summaries` (batch, num_return_sequences, max_length), with the reranker's `features`."""
+    if not settings.consensus:
+        return {"summaries": state.finished_tokens[:, : settings.num_return_sequences].clone()}
+    result = SearchResult(
+        summaries=state.finished_tokens,
+        pad_token_id=settings.pad_token_id,
+        prompt_length=len(settings.prompt),
+        scores=state.finished_scores,
+        candidate_ids=state.candidate_ids,
+        candidate_probs=state.candidate_probs,
+    )
+    special_token_ids = [
+        token_id for token_id in (settings.bos_token_id, settings.eos_token_id) if token_id is not None
+    ]
+    order, features = _rerank(model, state.context, result, special_token_ids, settings.num_return_sequences)
+    return {"summaries": state.finished_tokens.take_along_dim(order[..., None], dim=1), "features": features}
+
+
+def _rerank(
+    model: "HHRRSForConditionalGeneration",
+    context: Mapping[str, Tensor],
+    result: SearchResult,
+    special_token_ids: list[int],
+    return_count: int,
+) -> tuple[Tensor, Tensor]:
+    """The indices (batch, return_count) of the best summaries, and the features (batch, features) of the first."""
+    features = compute_features(model.config, model.summary_statistics, context, result, special_token_ids)
+    order = rank_summaries(model.summary_statistics, result.summaries, features)
+    return order[:, :return_count], torch.stack(features, dim=-1).take_along_dim(order[:, :1, None], dim=1)[:, 0]
+
+
+def _get_statistics(model: "HHRRSForConditionalGeneration", settings: SearchSettings) -> SummaryStatistics | None:
+    return model.summary_statistics if settings.consensus else None
+
+
+def _create_context(encoded: Mapping[str, Tensor], statistics: SummaryStatistics | None) -> dict[str, Tensor]:
+    context = {name: encoded[name] for name in _CONTEXT_FIELDS if name in encoded}
+    if statistics is not None:
+        context["borrowed_names"] = find_borrowed_names(statistics, context)
+    return context
+
+
+def _run_decoder(
+    model: "HHRRSForConditionalGeneration",
+    state: SearchState,
+    token_ids: Tensor,
+    positions: Tensor,
+    write_indices: Tensor,
+    cache_mask: Tensor,
+) -> Tensor:
+    """The decoder's states (batch, queries, hidden) for `token_ids` (batch, queries)."""
+    decoder, layout = model.model.decoder, TokenLayout(*token_ids.shape)
+    states = embed_tokens(decoder, token_ids.flatten(), positions.expand_as(token_ids).flatten())
+    self_plan = CachedPlan(
+        layout, state.cache, create_attention_bias(cache_mask, state.memory_bias.dtype), write_indices
+    )
+    memory_plan = CachedPlan(layout, state.memory_cache, state.memory_bias)
+    for layer in decoder.layers:
+        # The third argument only switches cross-attention on: the memory's keys and values are in the plan.
+        states = layer(states, self_plan, states, encoder_attention_mask=memory_plan)
+    return layout.unpack(states)
+
+
+def _compute_log_probs(
+    model: "HHRRSForConditionalGeneration", state: SearchState, states: Tensor, token_ids: Tensor
+) -> Tensor:
+    """(batch, beams or 1, vocabulary)."""
+    layout = TokenLayout(*token_ids.shape)
+    logits, _ = model.compute_logits(layout.pack(states), layout.pack(token_ids), layout, state.context)
+    return layout.unpack(logits.log_softmax(-1, dtype=torch.float32))
+
+
+def find_top_k(values: Tensor, count: int, block_size: int = 64) -> tuple[Tensor, Tensor]:
+    """`values.topk(count)`, faster on a large vocabulary: they lie in the blocks with the largest maxima."""
+    size = values.shape[-1]
+    if size < 2 * count * block_size:
+        return values.topk(count)
+    blocks = values.unfold(-1, block_size, block_size).amax(-1).topk(count).indices
+    indices = (blocks[..., None] * block_size + torch.arange(block_size, device=values.device)).flatten(-2)
+    remainder = torch.arange(size - size % block_size, size, device=values.device)
+    indices = torch.cat([indices, remainder.expand(*indices.shape[:-1], -1)], dim=-1)
+    top_values, order = values.gather(-1, indices).topk(count)
+    return top_values, indices.gather(-1, order)
+
+
+def _find_candidates(state: SearchState, log_probs: Tensor, settings: SearchSettings) -> tuple[Tensor, Tensor]:
+    """Each beam's most probable tokens that the settings allow, and their log probabilities.
+
+    There are twice as many as beams, so that enough remain active even if each beam's best token ends it.
+    """
+    tokens, size = state.tokens[:, : log_probs.shape[1]], settings.no_repeat_ngram_size
+    if 0 < size <= settings.max_length:
+        ngrams = tokens.unfold(-1, size, 1)
+        offsets = torch.arange(settings.max_length, device=tokens.device)
+        prefix = tokens.index_select(2, (state.length - size + 1 + offsets[: size - 1]).clamp(min=0))
+        is_banned = (ngrams[..., :-1] == prefix[:, :, None]).all(-1) & (offsets[size - 1 :] < state.length)
+        log_probs.scatter_add_(2, ngrams[..., -1], torch.where(is_banned, -torch.inf, 0.0))
+    log_probs[..., settings.eos_token_id].masked_fill_(state.length < settings.min_length, -torch.inf)
+    top_log_probs, top_ids = find_top_k(log_probs, 2 * settings.num_beams)
+    if settings.forced_eos_token_id is not None:
+        is_last = state.length == settings.max_length - 1
+        forced = torch.where(torch.arange(top_ids.shape[-1], device=tokens.device) == 0, 0.0, -torch.inf)
+        top_log_probs = torch.where(is_last, forced, top_log_probs)
+        top_ids = top_ids.masked_fill(is_last, settings.forced_eos_token_id)
+    return top_ids.expand(-1, settings.num_beams, -1), top_log_probs.expand(-1, settings.num_beams, -1)
+
+
+def _select_continuations(
+    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, statistics: SummaryStatistics
+) -> Tensor:
+    """The indices (batch, 2 * beams) of the best candidates by their `scores` minus the reranker's penalties.
+
+    A candidate yields to a better one with the same words.
+
+    Args:
+        tokens: (batch, candidates, tokens), each beam with one of its next tokens.
+        scores: (batch, candidates).
+    """
+    tokens = tokens[..., : int(state.length) + 1] if can_read_values(tokens) else tokens
+    priorities, order = (scores - compute_penalties(statistics, state.context, tokens)).sort(descending=True)
+    hashes = statistics.compute_text_hashes(tokens)
+    keys = torch.where((tokens[..., 1:] == settings.eos_token_id).any(-1), -1 - hashes, hashes).gather(1, order)
+    priorities = priorities - DUPLICATE_PENALTY * find_duplicates(keys)
+    return order.gather(1, priorities.topk(2 * settings.num_beams).indices)
+
+
+def _store_finished(
+    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, statistics: SummaryStatistics | None
+) -> None:
+    """Merges summaries (batch, any, max_length) into the finished ones. A score of -inf marks one that continues."""
+    scores = scores.masked_fill(state.is_done[:, None], -torch.inf)
+    if statistics is None:  # transformers takes only those that would have been beams
+        tokens, scores = tokens[:, : settings.num_beams], scores[:, : settings.num_beams]
+    scores, order = torch.cat([state.finished_scores, scores], dim=1).sort(descending=True, stable=True)
+    tokens = torch.cat([state.finished_tokens, tokens], dim=1)
+    if statistics is not None:
+        is_duplicate = find_duplicates(statistics.compute_text_hashes(tokens).gather(1, order))
+        scores, distinct_order = (scores - DUPLICATE_PENALTY * is_duplicate).sort(descending=True, stable=True)
+        order = order.gather(1, distinct_order)
+    slot_count = state.finished_scores.shape[1]
+    state.finished_tokens.copy_(tokens.take_along_dim(order[:, :slot_count, None], dim=1))
+    state.finished_scores.copy_(scores[:, :slot_count])
+
+
+def _advance_beams(
+    state: SearchState, log_probs: Tensor, settings: SearchSettings, statistics: SummaryStatistics | None
+) -> None:
+    beam_count = settings.num_beams
+    top_ids, top_log_probs = _find_candidates(state, log_probs, settings)
+    if settings.consensus:
+        step = state.length - len(settings.prompt)
+        state.candidate_ids.index_copy_(1, step, top_ids.flatten(1)[:, None])
+        state.candidate_probs.index_copy_(1, step, weigh_candidates(state.scores, top_log_probs)[:, None])
+
+    candidate_count = beam_count * (2 if statistics is None else min(2 * beam_count, _GUIDED_CANDIDATES_PER_BEAM))
+    scores, indices = (state.scores[..., None] + top_log_probs).flatten(1).topk(candidate_count)
+    parents, next_ids = indices // (2 * beam_count), top_ids.flatten(1).gather(1, indices)
+    tokens = state.tokens.take_along_dim(parents[..., None], dim=1).index_copy_(2, state.length, next_ids[..., None])
+    if statistics is not None:
+        indices = _select_continuations(state, tokens, scores, settings, statistics)
+        scores, parents, next_ids = (values.gather(1, indices) for values in (scores, parents, next_ids))
+        tokens = tokens.take_along_dim(indices[..., None], dim=1)
+    is_last = state.length == settings.max_length - 1
+    has_ended = (next_ids == settings.eos_token_id) | is_last
+
+    # The start token does not count towards the length, and the new token does.
+    length_factor = state.length.float() ** settings.length_penalty
+    is_finished = has_ended
+    if statistics is not None:
+        is_finished = has_ended & ((scores - state.scores.gather(1, parents)).exp() >= _MIN_END_PROBABILITY) | is_last
+    final_scores = torch.where(is_finished, (scores / length_factor).clamp(min=_MIN_SCORE), -torch.inf)
+    _store_finished(state, tokens, final_scores, settings, statistics)
+
+    active_indices = has_ended.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam_count]
+    state.tokens.copy_(tokens.take_along_dim(active_indices[..., None], dim=1))
+    state.scores.copy_(scores.gather(1, active_indices))
+    state.cache_mask.copy_(state.cache_mask.take_along_dim(parents.gather(1, active_indices)[..., None], dim=1))
+
+    worst_score = state.finished_scores[:, -1]
+    is_complete = worst_score > (-torch.inf if statistics is None else -DUPLICATE_PENALTY)
+    if settings.early_stopping is not True:
+        can_grow = settings.early_stopping == "never" and settings.length_penalty > 0
+        best_factor = (settings.max_length - 1) ** settings.length_penalty if can_grow else length_factor
+        is_complete &= state.scores.amax(1) / best_factor <= worst_score
+    state.is_done |= is_complete | is_last
+    state.length += 1
+
+
+def run_search(
+    model: "HHRRSForConditionalGeneration", settings: SearchSettings, encoded: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The search without graphs, on `SEARCH_INPUTS`. On a CPU, finished reviews leave the batch."""
+    memory = encoded["last_hidden_state"]
+    outputs: dict[str, Tensor] = {}
+
+    def store_outputs(state: SearchState, rows: Tensor) -> None:
+        for name, value in select_summaries(model, state, settings).items():
+            outputs.setdefault(name, value.new_empty(len(memory), *value.shape[1:]))[rows] = value
+
+    # Inference mode makes each of a step's many small calls cheaper.
+    with torch.inference_mode(), use_fast_linear_kernels(memory, few_rows=not model.is_int8):
+        state = prefill(model, encoded, settings, settings.get_cache_size(_GROWTH_STEPS))
+        state.context = _map_tensors(torch.clone, state.context)  # `_remove_finished` writes to them
+        rows = torch.arange(len(memory), device=memory.device)
+        step = 0
+        while not state.is_done.all():
+            if can_read_values(rows) and state.is_done.any():
+                store_outputs(state, rows)
+                rows = _remove_finished(state, rows)
+            if step % _GROWTH_STEPS == 0:
+                _grow_cache(state, settings.get_cache_size(step + _GROWTH_STEPS))
+            decode_one_token(model, state, settings)
+            step += 1
+        store_outputs(state, rows)
+    return _map_tensors(torch.clone, outputs)  # ordinary tensors, which autograd accepts
+
+
+def record_search(
+    model: "HHRRSForConditionalGeneration", settings: SearchSettings, graphs: GraphCache, inputs: ModelInputs
+) -> Replay:
+    """Captures the search as three graphs. The replay reads one value on the host for each step."""
+    cache_size = settings.get_cache_size(settings.step_count)
+    first, state = graphs.capture(lambda: prefill(model, cast(dict[str, Tensor], inputs), settings, cache_size))
+    step, _ = graphs.capture(lambda: decode_one_token(model, state, settings))
+    last, outputs = graphs.capture(lambda: select_summaries(model, state, settings))
+    # The rest of the state returns to the pool for other shapes to use: `first` writes all of it anew.
+    is_done = state.is_done
+
+    def replay() -> dict[str, Tensor]:
+        first.replay()
+        for _ in range(settings.step_count):
+            if all(is_done.tolist()):
+                break
+            step.replay()
+        last.replay()
+        return outputs
+
+    return replay
+
+
+def _grow_cache(state: SearchState, cache_size: int) -> None:
+    if extra := cache_size - state.cache_mask.shape[-1]:
+        state.cache = _map_tensors(lambda tensor: nn.functional.pad(tensor, (0, 0, 0, extra)), state.cache)
+        state.cache_mask = nn.functional.pad(state.cache_mask, (0, extra))
+
+
+def _remove_finished(state: SearchState, rows: Tensor) -> Tensor:
+    """Shrinks the batch, and returns the remaining `rows`. The caches are large, so only the last rows move."""
+    count = int((~state.is_done).sum())
+    targets, sources = state.is_done[:count].nonzero()[:, 0], count + (~state.is_done[count:]).nonzero()[:, 0]
+
+    def compact(tensor: Tensor) -> Tensor:
+        return tensor.index_copy_(0, targets, tensor.index_select(0, sources))[:count]
+
+    for field in fields(state):
+        if field.name != "length":
+            setattr(state, field.name, _map_tensors(compact, getattr(state, field.name)))
+    return compact(rows)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Nested) -> Nested:
+    """`value`, a tensor or nested containers of tensors, with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return cast(Nested, function(value))
+    if isinstance(value, dict):
+        return cast(Nested, {name: function(tensor) for name, tensor in value.items()})
+    assert isinstance(value, list | tuple)
+    return cast(Nested, type(value)(_map_tensors(function, item) for item in value))

@@ -1,0 +1,120 @@
+"""Collates tokenised reviews into the model's input tensors.
+
+Token ids are held as bytes of `TOKEN_DTYPE`: these are compact, and a whole batch is concatenated in one call.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .layers import IGNORE_INDEX
+from .reviews import Item
+
+TOKEN_DTYPE = np.dtype(np.intc)
+TOKEN_SIZE = TOKEN_DTYPE.itemsize
+
+
+@dataclass(slots=True)
+class HistoryEntry:
+    """The tokenised fields of an earlier review. A table caches this with the review."""
+
+    cache_key: tuple[object, ...]  # the settings of the processor that made it
+    summary_ids: bytes  # empty where it has no summary
+    rating: int  # 0 where unrated
+    timestamp: float
+    node_ids: bytes | None = None  # None until the review is first a node of a graph
+
+
+class Example(NamedTuple):
+    """A review with its histories, tokenised."""
+
+    input_ids: bytes
+    review_length: int  # the number of leading `input_ids` that are the review's own
+    label_ids: bytes
+    rating: int  # 0 where unrated
+    id_digests: tuple[int, ...]
+    histories: tuple[list[HistoryEntry], ...]  # the customer's and the product's, oldest first
+
+    @property
+    def input_length(self) -> int:
+        return len(self.input_ids) // TOKEN_SIZE
+
+
+def take_last(items: list[Item], count: int) -> list[Item]:
+    return items[max(len(items) - count, 0) :]
+
+
+def collate_reviews(examples: Sequence[Example], pad_token_id: int) -> dict[str, Tensor]:
+    input_ids, mask = _pad_rows([example.input_ids for example in examples], pad_token_id)
+    review_lengths = np.array([example.review_length for example in examples])
+    return _convert_to_tensors(
+        input_ids=input_ids,
+        attention_mask=mask,
+        review_mask=np.arange(mask.shape[1]) < review_lengths[:, None],
+        id_digests=np.array([example.id_digests for example in examples]),
+    )
+
+
+def collate_labels(examples: Sequence[Example]) -> dict[str, Tensor]:
+    ratings = np.array([example.rating for example in examples])
+    labels, _ = _pad_rows([example.label_ids for example in examples], IGNORE_INDEX)
+    return _convert_to_tensors(labels=labels, rating_labels=np.where(ratings > 0, ratings - 1, IGNORE_INDEX))
+
+
+def collate_graphs(
+    examples: Sequence[Example], history_size: int, pad_token_id: int, separate_summaries: bool
+) -> dict[str, Tensor]:
+    graphs = [take_last(history, history_size) for example in examples for history in example.histories]
+    nodes = [node for graph in graphs for node in graph]
+    node_counts = np.array([len(graph) for graph in graphs]).reshape(len(examples), -1, 1)
+    is_node = np.arange(max(history_size, 1)) < node_counts
+    texts = {"history_input_ids": _pad_nodes([node.node_ids or b"" for node in nodes], is_node, pad_token_id)}
+    if separate_summaries:
+        texts["node_summary_ids"] = _pad_nodes([node.summary_ids for node in nodes], is_node, pad_token_id)
+    ratings, times = np.zeros(is_node.shape, np.int64), np.full(is_node.shape, np.inf)
+    ratings[is_node] = [node.rating for node in nodes]
+    times[is_node] = [node.timestamp for node in nodes]
+    # Each history is in order already. The running maximum makes the merge of the two keep that order.
+    times = np.maximum.accumulate(times, axis=-1)
+    order = times.reshape(len(examples), -1).argsort(kind="stable").argsort().reshape(is_node.shape)
+    return _convert_to_tensors(**texts, history_ratings=ratings, history_order=order * is_node)
+
+
+def _pad_nodes(rows: Sequence[bytes], is_node: np.ndarray, pad_token_id: int) -> np.ndarray:
+    """The token ids (*is_node.shape, tokens), with one of `rows` at each position where `is_node` is set."""
+    padded, _ = _pad_rows(rows, pad_token_id)
+    token_ids = np.full((*is_node.shape, padded.shape[1]), pad_token_id)
+    token_ids[is_node] = padded
+    return token_ids
+
+
+def collate_long_histories(
+    examples: Sequence[Example], long_history_size: int, rating_scale: int, pad_token_id: int
+) -> dict[str, Tensor]:
+    histories = [take_last(history, long_history_size) for example in examples for history in example.histories]
+    summaries = [b"".join([entry.summary_ids for entry in history]) for history in histories]
+    token_ids, _ = _pad_rows(summaries, pad_token_id)
+    ratings = np.array([entry.rating for history in histories for entry in history], dtype=np.int64)
+    rows = np.repeat(np.arange(len(histories)), [len(history) for history in histories])
+    counts = np.bincount(rows * (rating_scale + 1) + ratings, minlength=len(histories) * (rating_scale + 1))
+    return _convert_to_tensors(
+        history_summary_ids=token_ids.reshape(len(examples), -1, token_ids.shape[1]),
+        history_rating_counts=counts.reshape(len(examples), -1, rating_scale + 1)[..., 1:],
+    )
+
+
+def _pad_rows(rows: Sequence[bytes], fill_value: int) -> tuple[np.ndarray, np.ndarray]:
+    """The token ids (rows, at least one column), and the mask of those that are not padding."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // TOKEN_SIZE
+    mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    padded = np.full(mask.shape, fill_value, np.int64)
+    padded[mask] = np.frombuffer(b"".join(rows), TOKEN_DTYPE)
+    return padded, mask
+
+
+def _convert_to_tensors(**arrays: np.ndarray) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(np.ascontiguousarray(values, np.int64)) for name, values in arrays.items()}
