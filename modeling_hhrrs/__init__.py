@@ -13,14 +13,23 @@ if TYPE_CHECKING:
     from .data.preparation import load_reviews as load_reviews
     from .data.review_table import ReviewTable as ReviewTable
     from .history_graph import GraphNodes as GraphNodes
+    from .history_graph import ReviewGraphs as ReviewGraphs
+    from .history_readers import EncodedHistories as EncodedHistories
+    from .history_readers import HistoryInputs as HistoryInputs
+    from .history_readers import HistoryReader as HistoryReader
+    from .history_selection import HistorySelector as HistorySelector
     from .losses import LossInputs as LossInputs
     from .losses import LossTerm as LossTerm
     from .modeling_hhrrs import HHRRSForConditionalGeneration as HHRRSForConditionalGeneration
     from .pipeline_hhrrs import HHRRSPipeline as HHRRSPipeline
     from .processing_hhrrs import HHRRSProcessor as HHRRSProcessor
+    from .rating_heads import RatingHead as RatingHead
     from .reviews import Prediction as Prediction
     from .reviews import Review as Review
     from .reviews import UserInputError as UserInputError
+    from .scoring import Candidates as Candidates
+    from .scoring import Scores as Scores
+    from .scoring import SummaryScorer as SummaryScorer
     from .training.arguments import HHRRSTrainingArguments as HHRRSTrainingArguments
     from .training.initialization import initialize_model as initialize_model
     from .training.trainer import HHRRSTrainer as HHRRSTrainer
@@ -32,6 +41,15 @@ _MODULES = {
     "HHRRSProcessor": "processing_hhrrs",
     "HHRRSTrainer": "training.trainer",
     "HHRRSTrainingArguments": "training.arguments",
+    "Candidates": "scoring",
+    "EncodedHistories": "history_readers",
+    "HistoryInputs": "history_readers",
+    "HistoryReader": "history_readers",
+    "HistorySelector": "history_selection",
+    "RatingHead": "rating_heads",
+    "ReviewGraphs": "history_graph",
+    "Scores": "scoring",
+    "SummaryScorer": "scoring",
     "GraphNodes": "history_graph",
     "LossInputs": "losses",
     "LossTerm": "losses",

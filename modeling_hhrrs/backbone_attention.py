@@ -1,11 +1,11 @@
 """BART's attention on packed tokens and on a preallocated cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.models.bart.modeling_bart import BartAttention, BartDecoder, BartEncoder
+from transformers.models.bart.modeling_bart import BartAttention
 
 from .backbone_packing import TokenLayout
 
@@ -13,32 +13,19 @@ KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, two tensors (
 
 
 def create_attention_bias(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """What to add to attention scores (batch, heads, queries, keys) for a mask (batch, queries or 1, keys)."""
+    """Creates the bias of attention scores (batch, heads, queries, keys) for `allowed` (batch, queries or 1, keys)."""
     return torch.where(allowed, 0.0, torch.finfo(dtype).min / 2).to(dtype)[:, None]
 
 
 def get_compute_dtype(states: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer multiplies `states`."""
+    """Returns the dtype in which a linear layer multiplies `states`."""
     device_type = states.device.type
     is_autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_autocast else states.dtype
 
 
-def embed_tokens(stack: BartEncoder | BartDecoder, token_ids: Tensor, positions: Tensor) -> Tensor:
-    """The first layer's input (tokens, hidden), from `token_ids` and their `positions`, both (tokens,)."""
-    states = stack.embed_tokens(token_ids) + stack.embed_positions(token_ids, position_ids=positions)[0]
-    return nn.functional.dropout(stack.layernorm_embedding(states), cast(float, stack.dropout), stack.training)
-
-
-def sample_layers(stack: BartEncoder | BartDecoder) -> list[nn.Module]:
-    """The layers that LayerDrop keeps for one pass."""
-    if not (stack.training and stack.layerdrop):
-        return list(stack.layers)
-    return [layer for layer in stack.layers if torch.rand([]) >= stack.layerdrop]
-
-
 def split_heads(attention: BartAttention, packed: Tensor, layout: TokenLayout) -> Tensor:
-    """(tokens, hidden) to (rows, heads, width, head size)."""
+    """Reshapes `packed` (tokens, hidden) to (rows, heads, width, head size)."""
     return layout.unpack(packed).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
 
 
@@ -114,9 +101,9 @@ class PlannedAttention(BartAttention):
         return self.out_proj(plan.query_layout.pack(output.transpose(1, 2).flatten(2))), None
 
 
-def install_planned_attention(stack: BartEncoder | BartDecoder) -> None:
-    """Replaces each attention module of a new `stack`, whose weights are not initialised yet."""
-    for layer in stack.layers:
+def install_planned_attention(layers: nn.ModuleList) -> None:
+    """Replaces each attention module of new `layers`, whose weights are not initialised yet."""
+    for layer in layers:
         for name, child in layer.named_children():
             if isinstance(child, BartAttention):
                 setattr(layer, name, PlannedAttention(child))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .backbone_packing import ModelInputs
+from .backbone_packing import ModelInputs, pad_to_buckets, round_to_bucket
+from .configuration_hhrrs import HHRRSConfig
 
 if TYPE_CHECKING:
     from torch.cuda import _POOL_HANDLE
@@ -33,10 +34,10 @@ def is_split_across_devices(model: PreTrainedModel) -> bool:
 
 
 def compute_fingerprint(model: PreTrainedModel) -> list[object] | None:
-    """All of the model's state that a graph fixes: tensor addresses, modes and settings.
+    """Lists all the state of `model` that a graph fixes: tensor addresses, modes and settings.
 
-    None where the model cannot be captured: it is not on one GPU, or it runs Python code that a replay would skip, as
-    hooks, adapters and subclasses do.
+    Returns None where the model cannot be captured: it is not on one GPU, or it runs Python code that a replay would
+    skip, as hooks, adapters and subclasses do.
     """
     config, last_layer = model.config, model.get_decoder().layers[-1]
     # LayerDrop draws on the host, and activation checkpointing reads the generator's state there.
@@ -93,7 +94,7 @@ class GraphCache:
             self._pool: _POOL_HANDLE | None = None
 
     def validate(self, model: PreTrainedModel) -> bool:
-        """Whether `model` can run as a graph now. Drops the graphs if it has changed since they were captured."""
+        """Returns whether `model` can run as a graph now. Drops the graphs if it has changed since their capture."""
         fingerprint = compute_fingerprint(model) if self._fits_in_memory else None
         with self._lock:
             if fingerprint != self.fingerprint:
@@ -108,7 +109,7 @@ class GraphCache:
         inputs: Mapping[str, Tensor | int],
         record: Callable[[ModelInputs], Replay] | None = None,
     ) -> dict[str, Tensor]:
-        """`function(inputs)`, replayed from the graph for this `name` and these shapes.
+        """Computes `function(inputs)` by a replay of the graph for this `name` and these shapes.
 
         Args:
             record: For a function that takes several graphs: calls `capture` for each, and returns their replay.
@@ -144,6 +145,23 @@ class GraphCache:
             self._finished.record()
             return outputs
 
+    def run_in_buckets(
+        self,
+        name: Hashable,
+        function: Callable[..., dict[str, Tensor]],
+        inputs: Mapping[str, Tensor | int],
+        config: HHRRSConfig,
+        record: Callable[[ModelInputs], Replay] | None = None,
+    ) -> dict[str, Tensor]:
+        """Calls `run` with the tokens and rows of `inputs` padded to bucket sizes. Added rows repeat the last one."""
+        padded = pad_to_buckets(inputs, config)
+        example = next(value for value in padded.values() if isinstance(value, Tensor))
+        row_count, bucket_size = len(example), round_to_bucket(len(example), 1, 2)
+        if bucket_size > row_count:
+            rows = torch.arange(bucket_size, device=example.device).clamp(max=row_count - 1)
+            padded = {key: value[rows] if isinstance(value, Tensor) else value for key, value in padded.items()}
+        return {key: value[:row_count] for key, value in self.run(name, function, padded, record).items()}
+
     def capture(self, function: Callable[[], Output]) -> tuple[torch.cuda.CUDAGraph, Output]:
         """Records `function` without running it. Its outputs are valid from a replay until that of another graph."""
         graph = torch.cuda.CUDAGraph()
@@ -163,7 +181,7 @@ class GraphCache:
         inputs: Mapping[str, Tensor | int],
         record: Callable[[ModelInputs], Replay] | None,
     ) -> bool:
-        """False where memory runs out: a pool fragments, so a batch may fit only without graphs."""
+        """Captures the graph of `key`. Returns False where memory runs out, since a batch may fit without graphs."""
         if len(self._graphs) >= _MAX_GRAPH_COUNT:
             self.clear()
         if self._pool is None:

@@ -14,6 +14,8 @@ from .configuration_hhrrs import HHRRSConfig
 from .layers import IGNORE_INDEX, select_entity_types
 
 ModelInputs = dict[str, Tensor | int]
+# The inputs that `plan_packing` adds, which only the backbone reads.
+PACKING_INPUTS = ("history_sources", "history_capacity", "target_capacity")
 
 # Above this fraction of non-padding tokens, gathering them costs more than it saves.
 _MAX_PACKED_FRACTION = 0.97
@@ -38,25 +40,25 @@ class TokenLayout(NamedTuple):
         return flat if self.indices is None else flat.index_select(0, self.indices)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """The padded tensor, with zeros at the positions that were left out."""
+        """Returns the padded tensor, with zeros at the positions that were left out."""
         if self.indices is not None:
             padded = packed.new_zeros(self.row_count * self.width, *packed.shape[1:])
             packed = padded.index_copy_(0, self.indices, packed)
         return packed.unflatten(0, (self.row_count, self.width))
 
     def get_coordinates(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each packed token's row and column."""
+        """Returns each packed token's row and column."""
         flat = torch.arange(self.row_count * self.width, device=device) if self.indices is None else self.indices
         return flat // self.width, flat % self.width
 
 
 def can_read_values(tensor: Tensor) -> bool:
-    """Whether a shape may depend on the values of `tensor` at no cost."""
+    """Returns whether a shape may depend on the values of `tensor` at no cost."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def create_layout(mask: Tensor, capacity: int | None = None) -> TokenLayout:
-    """A layout that holds at least the tokens where `mask` (rows, width) is set. `capacity` bounds their number."""
+    """Creates a layout of at least the tokens where `mask` (rows, width) is set. `capacity` bounds their number."""
     indices = None
     if capacity is not None:
         indices = (~mask).flatten().to(torch.uint8).argsort(stable=True)[:capacity]
@@ -66,7 +68,7 @@ def create_layout(mask: Tensor, capacity: int | None = None) -> TokenLayout:
 
 
 def get_target_mask(labels: Tensor) -> Tensor:
-    """The decoder positions that the loss depends on: the first, and all up to each row's last label."""
+    """Returns the positions that the loss depends on: the first, and all up to the last of each row's `labels`."""
     remaining_labels = (labels != IGNORE_INDEX).flip(-1).cumsum(-1).flip(-1)
     return (remaining_labels > 0) | (torch.arange(labels.shape[-1], device=labels.device) == 0)
 
@@ -93,13 +95,13 @@ def map_length_groups(function: Callable[[Tensor, int], Tensor], mask: Tensor) -
 
 
 def find_first_copies(texts: Tensor) -> Tensor:
-    """For each row of `texts` (rows, tokens), on a CPU, the index of the first equal row."""
+    """Finds the index of the first equal row for each row of `texts` (rows, tokens), which is on a CPU."""
     first_indices: dict[bytes, int] = {}
     return torch.tensor([first_indices.setdefault(row.tobytes(), index) for index, row in enumerate(texts.numpy())])
 
 
 def round_to_bucket(size: int, minimum: int, steps_per_doubling: int = 1) -> int:
-    """The next bucket size: a multiple of `minimum`, with at most `steps_per_doubling` sizes for each power of two."""
+    """Rounds `size` up to a multiple of `minimum`, with at most `steps_per_doubling` sizes for each power of two."""
     step = max(minimum, 2 ** (size - 1).bit_length() // (2 * steps_per_doubling))
     return max(-(-size // step), 1) * step
 
@@ -115,7 +117,7 @@ class _BucketRule(NamedTuple):
 
 
 def pad_to_buckets(tensors: Mapping[str, Tensor | int], config: HHRRSConfig) -> ModelInputs:
-    """The model's inputs or the encoder's outputs, with each token dimension padded to one of a few sizes."""
+    """Pads each token dimension of `tensors`, the model's inputs or the encoder's outputs, to one of a few sizes."""
     token_rule = _BucketRule(dim=1, fill_value=config.pad_token_id, minimum=16, steps_per_doubling=4)
     zero_rule = token_rule._replace(fill_value=0)
     summary_rule = _BucketRule(dim=2, fill_value=config.pad_token_id, minimum=256, has_position_embeddings=False)

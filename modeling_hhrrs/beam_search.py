@@ -1,50 +1,32 @@
-"""A beam search with static shapes."""
+"""A beam search with static shapes. Unless a scorer guides it, it gives the tokens of transformers' own.
+
+`prefill` and `decode_one_token` read no tensor value on the host, so each can be a CUDA graph. The cache is never
+reordered: each step appends one entry for each beam, and a mask says which entries are a beam's own.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from .backbone_attention import (
-    CachedPlan,
-    create_attention_bias,
-    embed_tokens,
-    get_compute_dtype,
-    project_keys_and_values,
-)
+from .backbone import BackboneDecoder, SearchCache
 from .backbone_cpu_kernels import use_fast_linear_kernels
 from .backbone_cuda_graphs import GraphCache, Replay
-from .backbone_packing import ModelInputs, TokenLayout, can_read_values, create_layout
-from .scoring_consensus import (
-    DUPLICATE_PENALTY,
-    SearchResult,
-    compute_features,
-    compute_penalties,
-    find_borrowed_names,
-    find_duplicates,
-    rank_summaries,
-    weigh_candidates,
-)
-from .scoring_statistics import SummaryStatistics
-
-if TYPE_CHECKING:
-    from .modeling_hhrrs import HHRRSForConditionalGeneration
-
+from .backbone_packing import ModelInputs, TokenLayout, can_read_values
+from .scoring import DUPLICATE_PENALTY, SummaryScorer, find_duplicates, weigh_step_tokens
 
 Nested = TypeVar("Nested")
-KeyValueCache = list[tuple[Tensor, Tensor]]
 
-# What a decoding step reads, apart from the memory and its mask.
-_CONTEXT_FIELDS = ("review_ids", "node_memory", "node_mask", "summaries", "sentiment", "rating_targets")
-SEARCH_INPUTS = ("last_hidden_state", "memory_mask", *_CONTEXT_FIELDS)
+# The encoder's outputs that the decoder attends to. Each step gets the search's other inputs as its context.
+MEMORY_FIELDS = ("last_hidden_state", "memory_mask")
 # Outside a graph, the cache grows by this many steps at a time, so that a large `max_length` costs nothing unused.
 _GROWTH_STEPS = 8
 # A summary of probability zero still ranks above an empty slot.
 _MIN_SCORE = -1e9
-# With summary statistics, the search continues until it has this many distinct summaries for each beam.
+# Where a scorer guides it, the search continues until it has this many distinct summaries for each beam.
 _SLOTS_PER_BEAM = 1.5
 # And at each step it computes the penalties of this many candidates for each beam.
 _GUIDED_CANDIDATES_PER_BEAM = 8
@@ -82,8 +64,20 @@ class SearchSettings:
         return self.max_length - len(self.prompt) - 1
 
     def get_cache_size(self, step_count: int) -> int:
-        """The cache entries for `step_count` steps, aligned as the attention kernels need."""
+        """Returns the number of cache entries for `step_count` steps, aligned as the attention kernels need."""
         return -(-(len(self.prompt) + min(step_count, self.step_count) * self.num_beams) // 16) * 16
+
+
+class SearchModel(Protocol):
+    """What the search needs of a model."""
+
+    is_int8: bool
+
+    def get_decoder(self) -> BackboneDecoder: ...
+
+    def compute_logits(
+        self, states: Tensor, previous_ids: Tensor | None, layout: TokenLayout, context: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor | None]: ...
 
 
 @dataclass
@@ -92,152 +86,83 @@ class SearchState:
 
     length: Tensor  # (1,): the number of tokens in each active beam
     context: dict[str, Tensor]
-    memory_cache: KeyValueCache
-    memory_bias: Tensor  # (batch, 1, 1, memory tokens)
-    cache: KeyValueCache
+    cache: SearchCache
     cache_mask: Tensor  # (batch, beams, cache entries)
     tokens: Tensor  # (batch, beams, max_length)
     scores: Tensor  # (batch, beams)
     finished_tokens: Tensor  # (batch, slots, max_length), best first
     finished_scores: Tensor  # (batch, slots), -inf in an empty slot
     is_done: Tensor  # (batch,)
-    candidate_ids: Tensor  # (batch, steps, beams * 2 * beams), for the consensus
-    candidate_probs: Tensor
+    step_token_ids: Tensor  # (batch, steps, beams * 2 * beams), under `consensus`
+    step_probs: Tensor
+
+    def get_results(self) -> dict[str, Tensor]:
+        """Returns the tensors of `Candidates` by name."""
+        return {
+            "token_ids": self.finished_tokens,
+            "log_probs": self.finished_scores,
+            "step_token_ids": self.step_token_ids,
+            "step_probs": self.step_probs,
+        }
 
 
 def prefill(
-    model: "HHRRSForConditionalGeneration", encoded: Mapping[str, Tensor], settings: SearchSettings, cache_size: int
+    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, inputs: Mapping[str, Tensor], cache_size: int
 ) -> SearchState:
-    """Projects the memory, reads the prompt once for all beams, and chooses their first tokens."""
-    memory, beam_count, prompt_length = encoded["last_hidden_state"], settings.num_beams, len(settings.prompt)
-    batch_size, device, dtype = len(memory), memory.device, get_compute_dtype(memory)
-    layers, layout = model.model.decoder.layers, create_layout(encoded["memory_mask"])
-    packed_memory = layout.pack(memory).to(dtype)
-    memory_cache = []
-    for layer in layers:
-        keys, values = project_keys_and_values(layer.encoder_attn, packed_memory, layout)
-        memory_cache.append((keys, values))
-    cache_shape = (batch_size, keys.shape[1], cache_size, keys.shape[3])
+    """Projects the memory in `inputs`, reads the prompt once for all beams, and chooses their first tokens."""
+    memory, beam_count, prompt_length = inputs["last_hidden_state"], settings.num_beams, len(settings.prompt)
+    batch_size, device, decoder = len(memory), memory.device, model.get_decoder()
     tokens = torch.full((batch_size, beam_count, settings.max_length), settings.pad_token_id, device=device)
-    statistics = _get_statistics(model, settings)
-    slot_count = beam_count if statistics is None else math.ceil(_SLOTS_PER_BEAM * beam_count)
-    finished_tokens = tokens.new_full((batch_size, slot_count, settings.max_length), settings.pad_token_id)
     for index, token_id in enumerate(settings.prompt):
         tokens[..., index].fill_(token_id)
+    slot_count = math.ceil(_SLOTS_PER_BEAM * beam_count) if scorer.is_guiding else beam_count
     entries = torch.arange(cache_size, device=device)
-    candidate_shape = (batch_size, settings.step_count + 1, 2 * beam_count**2 if settings.consensus else 0)
+    step_shape = (batch_size, settings.step_count + 1, 2 * beam_count**2 if settings.consensus else 0)
     state = SearchState(
         length=torch.full((1,), prompt_length, device=device),
-        context=_create_context(encoded, statistics),
-        memory_cache=memory_cache,
-        memory_bias=create_attention_bias(encoded["memory_mask"][:, None], dtype),
-        cache=[(keys.new_zeros(cache_shape), keys.new_zeros(cache_shape)) for _ in layers],
+        context={name: tensor for name, tensor in inputs.items() if name not in MEMORY_FIELDS},
+        cache=decoder.create_search_cache(memory, inputs["memory_mask"], cache_size),
         cache_mask=(entries < prompt_length).repeat(batch_size, beam_count, 1),
         tokens=tokens,
         # The beams are equal, so only the first has a score.
         scores=torch.where(entries[:beam_count] == 0, 0.0, -torch.inf).repeat(batch_size, 1),
-        finished_tokens=finished_tokens,
+        finished_tokens=tokens.new_full((batch_size, slot_count, settings.max_length), settings.pad_token_id),
         finished_scores=torch.full((batch_size, slot_count), -torch.inf, device=device),
         is_done=torch.zeros(batch_size, dtype=torch.bool, device=device),
-        candidate_ids=torch.zeros(candidate_shape, dtype=torch.long, device=device),
-        candidate_probs=torch.zeros(candidate_shape, device=device),
+        step_token_ids=torch.zeros(step_shape, dtype=torch.long, device=device),
+        step_probs=torch.zeros(step_shape, device=device),
     )
-    positions = entries[:prompt_length]
-    prompt, causal_mask = tokens[:, 0, :prompt_length], (entries <= positions[:, None])[None]
-    states = _run_decoder(model, state, prompt, positions, positions, causal_mask)
-    _advance_beams(state, _compute_log_probs(model, state, states[:, -1:], prompt[:, -1:]), settings, statistics)
+    positions, prompt = entries[:prompt_length], tokens[:, 0, :prompt_length]
+    causal_mask = (entries <= positions[:, None])[None]
+    states = decoder.decode_step(
+        prompt, state.cache, positions=positions, write_indices=positions, cache_mask=causal_mask
+    )
+    _advance_beams(state, _compute_log_probs(model, state, states[:, -1:], prompt[:, -1:]), settings, scorer)
     return state
 
 
-def decode_one_token(model: "HHRRSForConditionalGeneration", state: SearchState, settings: SearchSettings) -> None:
-    """Extends each beam by one token. The beams of a finished review go on, but change no result."""
+def decode_one_token(model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, state: SearchState) -> None:
+    """Extends each beam of `state` by one token. The beams of a finished review go on, but change no result."""
     beam_count, prompt_length, position = settings.num_beams, len(settings.prompt), state.length - 1
     beams = torch.arange(beam_count, device=position.device)
     write_indices = prompt_length + (position - prompt_length) * beam_count + beams
     state.cache_mask |= torch.arange(state.cache_mask.shape[-1], device=position.device) == write_indices[:, None]
     last_tokens = state.tokens.index_select(2, position)[..., 0]
-    states = _run_decoder(model, state, last_tokens, position, write_indices, state.cache_mask)
-    log_probs = _compute_log_probs(model, state, states, last_tokens)
-    _advance_beams(state, log_probs, settings, _get_statistics(model, settings))
-
-
-def select_summaries(
-    model: "HHRRSForConditionalGeneration", state: SearchState, settings: SearchSettings
-) -> dict[str, Tensor]:
-    """Each review's best `summaries` (batch, num_return_sequences, max_length), with the reranker's `features`."""
-    if not settings.consensus:
-        return {"summaries": state.finished_tokens[:, : settings.num_return_sequences].clone()}
-    result = SearchResult(
-        summaries=state.finished_tokens,
-        pad_token_id=settings.pad_token_id,
-        prompt_length=len(settings.prompt),
-        scores=state.finished_scores,
-        candidate_ids=state.candidate_ids,
-        candidate_probs=state.candidate_probs,
+    states = model.get_decoder().decode_step(
+        last_tokens, state.cache, positions=position, write_indices=write_indices, cache_mask=state.cache_mask
     )
-    special_token_ids = [
-        token_id for token_id in (settings.bos_token_id, settings.eos_token_id) if token_id is not None
-    ]
-    order, features = _rerank(model, state.context, result, special_token_ids, settings.num_return_sequences)
-    return {"summaries": state.finished_tokens.take_along_dim(order[..., None], dim=1), "features": features}
+    _advance_beams(state, _compute_log_probs(model, state, states, last_tokens), settings, scorer)
 
 
-def _rerank(
-    model: "HHRRSForConditionalGeneration",
-    context: Mapping[str, Tensor],
-    result: SearchResult,
-    special_token_ids: list[int],
-    return_count: int,
-) -> tuple[Tensor, Tensor]:
-    """The indices (batch, return_count) of the best summaries, and the features (batch, features) of the first."""
-    features = compute_features(model.config, model.summary_statistics, context, result, special_token_ids)
-    order = rank_summaries(model.summary_statistics, result.summaries, features)
-    return order[:, :return_count], torch.stack(features, dim=-1).take_along_dim(order[:, :1, None], dim=1)[:, 0]
-
-
-def _get_statistics(model: "HHRRSForConditionalGeneration", settings: SearchSettings) -> SummaryStatistics | None:
-    return model.summary_statistics if settings.consensus else None
-
-
-def _create_context(encoded: Mapping[str, Tensor], statistics: SummaryStatistics | None) -> dict[str, Tensor]:
-    context = {name: encoded[name] for name in _CONTEXT_FIELDS if name in encoded}
-    if statistics is not None:
-        context["borrowed_names"] = find_borrowed_names(statistics, context)
-    return context
-
-
-def _run_decoder(
-    model: "HHRRSForConditionalGeneration",
-    state: SearchState,
-    token_ids: Tensor,
-    positions: Tensor,
-    write_indices: Tensor,
-    cache_mask: Tensor,
-) -> Tensor:
-    """The decoder's states (batch, queries, hidden) for `token_ids` (batch, queries)."""
-    decoder, layout = model.model.decoder, TokenLayout(*token_ids.shape)
-    states = embed_tokens(decoder, token_ids.flatten(), positions.expand_as(token_ids).flatten())
-    self_plan = CachedPlan(
-        layout, state.cache, create_attention_bias(cache_mask, state.memory_bias.dtype), write_indices
-    )
-    memory_plan = CachedPlan(layout, state.memory_cache, state.memory_bias)
-    for layer in decoder.layers:
-        # The third argument only switches cross-attention on: the memory's keys and values are in the plan.
-        states = layer(states, self_plan, states, encoder_attention_mask=memory_plan)
-    return layout.unpack(states)
-
-
-def _compute_log_probs(
-    model: "HHRRSForConditionalGeneration", state: SearchState, states: Tensor, token_ids: Tensor
-) -> Tensor:
-    """(batch, beams or 1, vocabulary)."""
+def _compute_log_probs(model: SearchModel, state: SearchState, states: Tensor, token_ids: Tensor) -> Tensor:
+    """Computes the log probabilities (batch, beams or 1, vocabulary) that follow `token_ids`, from their `states`."""
     layout = TokenLayout(*token_ids.shape)
     logits, _ = model.compute_logits(layout.pack(states), layout.pack(token_ids), layout, state.context)
     return layout.unpack(logits.log_softmax(-1, dtype=torch.float32))
 
 
 def find_top_k(values: Tensor, count: int, block_size: int = 64) -> tuple[Tensor, Tensor]:
-    """`values.topk(count)`, faster on a large vocabulary: they lie in the blocks with the largest maxima."""
+    """Computes `values.topk(count)` from the blocks with the largest maxima, which is faster on a large vocabulary."""
     size = values.shape[-1]
     if size < 2 * count * block_size:
         return values.topk(count)
@@ -250,7 +175,7 @@ def find_top_k(values: Tensor, count: int, block_size: int = 64) -> tuple[Tensor
 
 
 def _find_candidates(state: SearchState, log_probs: Tensor, settings: SearchSettings) -> tuple[Tensor, Tensor]:
-    """Each beam's most probable tokens that the settings allow, and their log probabilities.
+    """Returns each beam's most probable tokens that the settings allow, and their log probabilities.
 
     There are twice as many as beams, so that enough remain active even if each beam's best token ends it.
     """
@@ -272,35 +197,35 @@ def _find_candidates(state: SearchState, log_probs: Tensor, settings: SearchSett
 
 
 def _select_continuations(
-    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, statistics: SummaryStatistics
+    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, scorer: SummaryScorer
 ) -> Tensor:
-    """The indices (batch, 2 * beams) of the best candidates by their `scores` minus the reranker's penalties.
+    """Returns the indices (batch, 2 * beams) of the best candidates by their `scores` minus the scorer's penalties.
 
-    A candidate yields to a better one with the same words.
+    A candidate yields to a better one with the same key.
 
     Args:
         tokens: (batch, candidates, tokens), each beam with one of its next tokens.
         scores: (batch, candidates).
     """
     tokens = tokens[..., : int(state.length) + 1] if can_read_values(tokens) else tokens
-    priorities, order = (scores - compute_penalties(statistics, state.context, tokens)).sort(descending=True)
-    hashes = statistics.compute_text_hashes(tokens)
-    keys = torch.where((tokens[..., 1:] == settings.eos_token_id).any(-1), -1 - hashes, hashes).gather(1, order)
+    priorities, order = (scores - scorer.compute_penalties(tokens, state.context)).sort(descending=True)
+    keys = scorer.compute_keys(tokens)
+    keys = torch.where((tokens[..., 1:] == settings.eos_token_id).any(-1), -1 - keys, keys).gather(1, order)
     priorities = priorities - DUPLICATE_PENALTY * find_duplicates(keys)
     return order.gather(1, priorities.topk(2 * settings.num_beams).indices)
 
 
 def _store_finished(
-    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, statistics: SummaryStatistics | None
+    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, scorer: SummaryScorer
 ) -> None:
     """Merges summaries (batch, any, max_length) into the finished ones. A score of -inf marks one that continues."""
     scores = scores.masked_fill(state.is_done[:, None], -torch.inf)
-    if statistics is None:  # transformers takes only those that would have been beams
+    if not scorer.is_guiding:  # transformers takes only those that would have been beams
         tokens, scores = tokens[:, : settings.num_beams], scores[:, : settings.num_beams]
     scores, order = torch.cat([state.finished_scores, scores], dim=1).sort(descending=True, stable=True)
     tokens = torch.cat([state.finished_tokens, tokens], dim=1)
-    if statistics is not None:
-        is_duplicate = find_duplicates(statistics.compute_text_hashes(tokens).gather(1, order))
+    if scorer.is_guiding:
+        is_duplicate = find_duplicates(scorer.compute_keys(tokens).gather(1, order))
         scores, distinct_order = (scores - DUPLICATE_PENALTY * is_duplicate).sort(descending=True, stable=True)
         order = order.gather(1, distinct_order)
     slot_count = state.finished_scores.shape[1]
@@ -308,22 +233,20 @@ def _store_finished(
     state.finished_scores.copy_(scores[:, :slot_count])
 
 
-def _advance_beams(
-    state: SearchState, log_probs: Tensor, settings: SearchSettings, statistics: SummaryStatistics | None
-) -> None:
+def _advance_beams(state: SearchState, log_probs: Tensor, settings: SearchSettings, scorer: SummaryScorer) -> None:
     beam_count = settings.num_beams
     top_ids, top_log_probs = _find_candidates(state, log_probs, settings)
     if settings.consensus:
         step = state.length - len(settings.prompt)
-        state.candidate_ids.index_copy_(1, step, top_ids.flatten(1)[:, None])
-        state.candidate_probs.index_copy_(1, step, weigh_candidates(state.scores, top_log_probs)[:, None])
+        state.step_token_ids.index_copy_(1, step, top_ids.flatten(1)[:, None])
+        state.step_probs.index_copy_(1, step, weigh_step_tokens(state.scores, top_log_probs)[:, None])
 
-    candidate_count = beam_count * (2 if statistics is None else min(2 * beam_count, _GUIDED_CANDIDATES_PER_BEAM))
+    candidate_count = beam_count * (min(2 * beam_count, _GUIDED_CANDIDATES_PER_BEAM) if scorer.is_guiding else 2)
     scores, indices = (state.scores[..., None] + top_log_probs).flatten(1).topk(candidate_count)
     parents, next_ids = indices // (2 * beam_count), top_ids.flatten(1).gather(1, indices)
     tokens = state.tokens.take_along_dim(parents[..., None], dim=1).index_copy_(2, state.length, next_ids[..., None])
-    if statistics is not None:
-        indices = _select_continuations(state, tokens, scores, settings, statistics)
+    if scorer.is_guiding:
+        indices = _select_continuations(state, tokens, scores, settings, scorer)
         scores, parents, next_ids = (values.gather(1, indices) for values in (scores, parents, next_ids))
         tokens = tokens.take_along_dim(indices[..., None], dim=1)
     is_last = state.length == settings.max_length - 1
@@ -332,10 +255,10 @@ def _advance_beams(
     # The start token does not count towards the length, and the new token does.
     length_factor = state.length.float() ** settings.length_penalty
     is_finished = has_ended
-    if statistics is not None:
+    if scorer.is_guiding:
         is_finished = has_ended & ((scores - state.scores.gather(1, parents)).exp() >= _MIN_END_PROBABILITY) | is_last
     final_scores = torch.where(is_finished, (scores / length_factor).clamp(min=_MIN_SCORE), -torch.inf)
-    _store_finished(state, tokens, final_scores, settings, statistics)
+    _store_finished(state, tokens, final_scores, settings, scorer)
 
     active_indices = has_ended.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam_count]
     state.tokens.copy_(tokens.take_along_dim(active_indices[..., None], dim=1))
@@ -343,7 +266,7 @@ def _advance_beams(
     state.cache_mask.copy_(state.cache_mask.take_along_dim(parents.gather(1, active_indices)[..., None], dim=1))
 
     worst_score = state.finished_scores[:, -1]
-    is_complete = worst_score > (-torch.inf if statistics is None else -DUPLICATE_PENALTY)
+    is_complete = worst_score > (-DUPLICATE_PENALTY if scorer.is_guiding else -torch.inf)
     if settings.early_stopping is not True:
         can_grow = settings.early_stopping == "never" and settings.length_penalty > 0
         best_factor = (settings.max_length - 1) ** settings.length_penalty if can_grow else length_factor
@@ -353,19 +276,19 @@ def _advance_beams(
 
 
 def run_search(
-    model: "HHRRSForConditionalGeneration", settings: SearchSettings, encoded: Mapping[str, Tensor]
+    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, inputs: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The search without graphs, on `SEARCH_INPUTS`. On a CPU, finished reviews leave the batch."""
-    memory = encoded["last_hidden_state"]
+    """Searches without graphs, and returns `SearchState.get_results`. On a CPU, finished reviews leave the batch."""
+    memory = inputs["last_hidden_state"]
     outputs: dict[str, Tensor] = {}
 
     def store_outputs(state: SearchState, rows: Tensor) -> None:
-        for name, value in select_summaries(model, state, settings).items():
+        for name, value in state.get_results().items():
             outputs.setdefault(name, value.new_empty(len(memory), *value.shape[1:]))[rows] = value
 
     # Inference mode makes each of a step's many small calls cheaper.
     with torch.inference_mode(), use_fast_linear_kernels(memory, few_rows=not model.is_int8):
-        state = prefill(model, encoded, settings, settings.get_cache_size(_GROWTH_STEPS))
+        state = prefill(model, scorer, settings, inputs, settings.get_cache_size(_GROWTH_STEPS))
         state.context = _map_tensors(torch.clone, state.context)  # `_remove_finished` writes to them
         rows = torch.arange(len(memory), device=memory.device)
         step = 0
@@ -375,22 +298,21 @@ def run_search(
                 rows = _remove_finished(state, rows)
             if step % _GROWTH_STEPS == 0:
                 _grow_cache(state, settings.get_cache_size(step + _GROWTH_STEPS))
-            decode_one_token(model, state, settings)
+            decode_one_token(model, scorer, settings, state)
             step += 1
         store_outputs(state, rows)
     return _map_tensors(torch.clone, outputs)  # ordinary tensors, which autograd accepts
 
 
 def record_search(
-    model: "HHRRSForConditionalGeneration", settings: SearchSettings, graphs: GraphCache, inputs: ModelInputs
+    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, graphs: GraphCache, inputs: ModelInputs
 ) -> Replay:
-    """Captures the search as three graphs. The replay reads one value on the host for each step."""
-    cache_size = settings.get_cache_size(settings.step_count)
-    first, state = graphs.capture(lambda: prefill(model, cast(dict[str, Tensor], inputs), settings, cache_size))
-    step, _ = graphs.capture(lambda: decode_one_token(model, state, settings))
-    last, outputs = graphs.capture(lambda: select_summaries(model, state, settings))
+    """Captures `run_search` as two graphs. The replay reads one value on the host for each step."""
+    cache_size, tensors = settings.get_cache_size(settings.step_count), cast(dict[str, Tensor], inputs)
+    first, state = graphs.capture(lambda: prefill(model, scorer, settings, tensors, cache_size))
+    step, _ = graphs.capture(lambda: decode_one_token(model, scorer, settings, state))
     # The rest of the state returns to the pool for other shapes to use: `first` writes all of it anew.
-    is_done = state.is_done
+    is_done, outputs = state.is_done, state.get_results()
 
     def replay() -> dict[str, Tensor]:
         first.replay()
@@ -398,7 +320,6 @@ def record_search(
             if all(is_done.tolist()):
                 break
             step.replay()
-        last.replay()
         return outputs
 
     return replay
@@ -406,7 +327,8 @@ def record_search(
 
 def _grow_cache(state: SearchState, cache_size: int) -> None:
     if extra := cache_size - state.cache_mask.shape[-1]:
-        state.cache = _map_tensors(lambda tensor: nn.functional.pad(tensor, (0, 0, 0, extra)), state.cache)
+        entries = _map_tensors(lambda tensor: nn.functional.pad(tensor, (0, 0, 0, extra)), state.cache.entries)
+        state.cache = state.cache._replace(entries=entries)
         state.cache_mask = nn.functional.pad(state.cache_mask, (0, extra))
 
 
@@ -425,10 +347,12 @@ def _remove_finished(state: SearchState, rows: Tensor) -> Tensor:
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Nested) -> Nested:
-    """`value`, a tensor or nested containers of tensors, with `function` applied to each tensor."""
+    """Applies `function` to each tensor in `value`, which is a tensor or nested containers of tensors."""
     if isinstance(value, Tensor):
         return cast(Nested, function(value))
     if isinstance(value, dict):
         return cast(Nested, {name: function(tensor) for name, tensor in value.items()})
+    if isinstance(value, SearchCache):
+        return cast(Nested, SearchCache._make(_map_tensors(function, item) for item in value))
     assert isinstance(value, list | tuple)
     return cast(Nested, type(value)(_map_tensors(function, item) for item in value))

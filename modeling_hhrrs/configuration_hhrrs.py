@@ -221,6 +221,8 @@ class HHRRSConfig(BartConfig):
         model_type = kwargs.pop("model_type", self.model_type)
         if model_type in BACKBONE_TYPES:
             self.backbone_type = str(model_type)
+            if self.decoder_start_token_id is None:  # mBART starts with the last token of the labels
+                self.decoder_start_token_id = self.eos_token_id
         elif model_type not in (HHRRSConfig.model_type, self.model_type):
             raise UserInputError(
                 "The checkpoint's model_type must be 'bart' (any BART), 'mbart' (mBART-50, BARThez) or 'hhrrs', "
@@ -279,10 +281,6 @@ class HHRRSConfig(BartConfig):
     @property
     def num_graphs(self) -> int:
         return min(len(self.entity_types), 1) if self.mixed_graph else len(self.entity_types)
-
-    @property
-    def has_encoder_rating_head(self) -> bool:
-        return self.rating_task and not self.joint_rating_head
 
     @property
     def has_contrastive_loss(self) -> bool:

@@ -1,4 +1,4 @@
-"""What HHRRS adds to BART's decoder: graph attention, the sentiment gate, the phrase bias and two rating heads."""
+"""What HHRRS adds to BART's decoder: graph attention, the sentiment gate and the phrase bias."""
 
 import torch
 from torch import Tensor, nn
@@ -28,14 +28,14 @@ class GraphAttention(nn.Module):
         node_memory: Tensor,  # (batch, nodes, 2 * hidden)
         node_mask: Tensor,  # (batch, nodes)
     ) -> tuple[Tensor, Tensor]:
-        """The output (tokens, hidden), and the attention weights (rows, columns, nodes), averaged over the heads."""
+        """Returns the output (tokens, hidden), and the weights (rows, columns, nodes), averaged over the heads."""
         queries = self._split_heads(layout.unpack(self.query(self.query_norm(states))))
         keys, values = (self._split_heads(part) for part in node_memory.chunk(2, dim=-1))
         weights = compute_attention(queries, keys, node_mask[:, None])
         return self.output(layout.pack((weights @ values).transpose(1, 2).flatten(2))), weights.mean(1)
 
     def _split_heads(self, states: Tensor) -> Tensor:
-        """(batch, items, hidden) to (batch, heads, items, head size)."""
+        """Reshapes `states` (batch, items, hidden) to (batch, heads, items, head size)."""
         return states.unflatten(-1, (self.head_count, -1)).transpose(1, 2)
 
 
@@ -72,7 +72,7 @@ class Fusion(nn.Module):
         node_mask: Tensor | None,
         sentiment: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The new states (tokens, hidden), and the graph attention weights (rows, columns, graphs, nodes)."""
+        """Returns the new states (tokens, hidden), and the graph attention weights (rows, columns, graphs, nodes)."""
         fused_states, weights = states, []
         for index, attention in enumerate(self.graph_attentions):
             assert node_memory is not None and node_mask is not None
@@ -122,7 +122,7 @@ class PhraseBias(nn.Module):
         return logits.scatter_add_(1, token_ids, (shifts * counts.any(-1)).to(logits.dtype))
 
     def _count_tokens(self, previous_ids: Tensor, row_indices: Tensor, summary_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The histories' sorted token ids (positions, tokens), and their counts (positions, tokens, 2 * entity types).
+        """Returns the sorted token ids (positions, tokens), and their counts (positions, tokens, 2 * entity types).
 
         Each history's unigram count comes first, then each history's bigram count. Only the first copy of a token id
         has counts.

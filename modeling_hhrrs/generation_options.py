@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from .backbone import RECORD_OPTIONS
 from .beam_search import SearchSettings
-from .configuration_hhrrs import HHRRSConfig
 from .reviews import UserInputError
-
-if TYPE_CHECKING:
-    from .modeling_hhrrs import HHRRSForConditionalGeneration
 
 # The arguments of `generate`, which transformers does not type.
 Options = Mapping[str, Any]
@@ -20,11 +17,10 @@ Options = Mapping[str, Any]
 MAX_BEAM_COUNT = 128
 MAX_LENGTH_PENALTY = 10
 
-RECORD_OPTIONS = ("output_attentions", "output_hidden_states")
 # Options that change what is returned, and not the summaries.
 _OUTPUT_OPTIONS = (*RECORD_OPTIONS, "output_scores", "output_logits", "return_dict_in_generate")
 # Options that change only how transformers' loop computes, or that apply only to sampling.
-_EXECUTION_OPTIONS = ("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile")
+EXECUTION_OPTIONS = ("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile")
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # Options that ask for nothing at these values, which are transformers' defaults.
 _NEUTRAL_VALUES = {
@@ -40,9 +36,9 @@ _SEARCH_OPTIONS = {field.name: field.default for field in fields(SearchSettings)
 
 
 def resolve_options(
-    model: "HHRRSForConditionalGeneration", generation_config: GenerationConfig | None, overrides: Options
+    model: PreTrainedModel, generation_config: GenerationConfig | None, overrides: Options
 ) -> dict[str, Any]:
-    """The options that are set for a call of `generate`, with the lengths as `min_length` and `max_length`."""
+    """Returns the options that are set for a call of `generate`, with the lengths as `min_length` and `max_length`."""
     options: dict[str, Any] = {}
     for config in filter(None, (model.generation_config, generation_config)):
         options |= {name: value for name in _CONFIG_OPTIONS if (value := getattr(config, name, None)) is not None}
@@ -55,7 +51,7 @@ def resolve_options(
     return options
 
 
-def _validate_options(options: Options, config: HHRRSConfig) -> None:
+def _validate_options(options: Options, config: PreTrainedConfig) -> None:
     """Refuses values that would overflow, or exhaust the memory or the position embeddings."""
     max_length, max_beam_count = config.max_position_embeddings, min(MAX_BEAM_COUNT, config.vocab_size // 2)
     limits = {
@@ -76,11 +72,11 @@ def _validate_options(options: Options, config: HHRRSConfig) -> None:
 
 
 def get_search_settings(options: Options) -> SearchSettings | None:
-    """The settings of the static search, or None where `options` ask for more than it does."""
+    """Returns the settings of the static search, or None where `options` ask for more than it does."""
     arguments = {
         name: value
         for name, value in options.items()
-        if name not in (*_OUTPUT_OPTIONS, *_EXECUTION_OPTIONS, *_SAMPLING_OPTIONS)
+        if name not in (*_OUTPUT_OPTIONS, *EXECUTION_OPTIONS, *_SAMPLING_OPTIONS)
         and not (name in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[name])
     }
     if arguments.keys() - _SEARCH_OPTIONS.keys():
@@ -103,3 +99,8 @@ def get_search_settings(options: Options) -> SearchSettings | None:
         consensus=consensus and not is_greedy,
     )
     return settings if settings.step_count >= 0 else None
+
+
+def is_reranked(options: Options) -> bool:
+    """Returns whether the model's scorer chooses the summaries under the resolved `options`."""
+    return options["consensus"] and options.get("num_beams", 1) > 1 and not options.get("do_sample")

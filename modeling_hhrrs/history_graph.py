@@ -1,16 +1,17 @@
-"""From the histories' text vectors to the nodes that the decoder attends to: the review graphs, or a memory network."""
+"""The paper's history reader: the review graphs, their edges and their RGCN."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import initialization as init
 
 from .backbone_packing import can_read_values
 from .configuration_hhrrs import HHRRSConfig
+from .history_readers import EncodedHistories, HistoryInputs, HistoryReader
 from .id_embeddings import create_id_tables
-from .layers import Dense, RatingEmbedding
+from .layers import Dense
 
 try:
     import torch_scatter
@@ -19,7 +20,7 @@ except (ImportError, OSError, RuntimeError):  # the last two: it was built for a
 
 
 def scatter_mean(values: Tensor, index: Tensor, size: int) -> Tensor:
-    """Row `i` of the result is the mean of the rows of `values` whose `index` is `i`, or zeros if there is none."""
+    """Averages the rows of `values` that have the same `index` into `size` rows. A row without any is zero."""
     if torch_scatter is not None:
         # Its `scatter_mean` clamps the counts by boolean indexing, which reads them on the host.
         sums = torch_scatter.scatter_sum(values, index, dim=0, dim_size=size)
@@ -45,13 +46,13 @@ class RGCNLayer(nn.Module):
     def forward(
         self,
         nodes: Tensor,  # (nodes, hidden)
-        edge_index: Tensor,  # (2, edges): source, target; the target `len(nodes)` is a dummy that pads the list
+        edge_index: Tensor,  # (2, edges): source, target
         edge_type: Tensor,  # (edges,)
     ) -> Tensor:
         source, target = edge_index
         segment_ids = target * self.num_relations + edge_type
-        means = scatter_mean(nodes.index_select(0, source), segment_ids, (len(nodes) + 1) * self.num_relations)
-        return (self.root(nodes) + self.relations(means.view(len(nodes) + 1, -1)[:-1])).relu()
+        means = scatter_mean(nodes.index_select(0, source), segment_ids, len(nodes) * self.num_relations)
+        return (self.root(nodes) + self.relations(means.view(len(nodes), -1))).relu()
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def get_builtin_edge_types(config: HHRRSConfig) -> dict[str, EdgeFunction]:
 
 
 def apply_edge_types(edge_types: Mapping[str, EdgeFunction], nodes: GraphNodes) -> dict[str, Tensor]:
-    """Each edge type's adjacency matrix (..., nodes, nodes), without self-loops and without edges at padding."""
+    """Computes each edge type's adjacency matrix (..., nodes, nodes), without self-loops or edges at padding."""
     is_self_loop = torch.eye(nodes.mask.shape[-1], dtype=torch.bool, device=nodes.mask.device)
     is_allowed = nodes.mask[..., :, None] & nodes.mask[..., None, :] & ~is_self_loop
     matrices = {}
@@ -113,15 +114,16 @@ def apply_edge_types(edge_types: Mapping[str, EdgeFunction], nodes: GraphNodes) 
 
 
 def build_adjacency(config: HHRRSConfig, order: Tensor, ratings: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """The adjacency matrices of the built-in edge types, which read no text. The arguments are as in `GraphNodes`."""
+    """Builds the matrices of the built-in edge types, which read no text. The arguments are as in `GraphNodes`."""
     nodes = GraphNodes(text_vectors=torch.empty(*mask.shape, 0), ratings=ratings, order=order, mask=mask)
     return apply_edge_types(get_builtin_edge_types(config), nodes)
 
 
 def build_edge_list(adjacency: Tensor) -> tuple[Tensor, Tensor]:
-    """`edge_index` and `edge_type` of a batch of graphs (relations, batch, nodes, nodes), taken as one graph.
+    """Builds `edge_index` and `edge_type` of `adjacency` (relations, batch, nodes, nodes), taken as one graph.
 
-    Where the list's length must be static, it has every pair of nodes, and those with no edge lead to a dummy node.
+    Where the list's length must be static, it has every pair of nodes. Those with no edge lead to a dummy node, which
+    follows the last graph's nodes.
     """
     _, batch_size, node_count, _ = adjacency.shape
     is_edge = adjacency.flatten()
@@ -137,22 +139,35 @@ def group_by_graph(config: HHRRSConfig, tensor: Tensor) -> Tensor:
     return tensor.flatten(1, 2).unflatten(1, (config.num_graphs, -1))
 
 
-class EncodedHistories(NamedTuple):
-    """The fields of `HHRRSEncoderOutput` that the graphs or the memory network give."""
+class RatingEmbedding(nn.Embedding):
+    """Initialised to the norm of the text vector that it is concatenated with, which would otherwise dominate it."""
 
-    nodes: Tensor | None = None
-    node_mask: Tensor | None = None
-    node_memory: Tensor | None = None
-    read_weights: Tensor | None = None
+    def __init__(self, num_ratings: int, size: int, text_size: int) -> None:
+        self.std = (text_size / size) ** 0.5
+        super().__init__(num_ratings, size)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight, std=self.std)
 
 
-class ReviewGraphs(nn.Module):
-    """Turns the text vectors of the histories into node states, with an RGCN for each graph.
+class ReviewGraphs(HistoryReader):
+    """The paper's history reader: a graph for each history, whose nodes are the earlier reviews.
 
-    h_i = W [LN(r_i); E_rating(s_i); E_id] + b, followed by `config.rgcn_layers` layers of `RGCNLayer`.
+    h_i = W [LN(r_i); E_rating(s_i); E_id] + b, followed by `config.rgcn_layers` layers.
+
+    Args:
+        edge_types: The function of each relation, by name.
+        create_layer: Takes the arguments of `RGCNLayer`, and returns a module with its `forward`.
     """
 
-    def __init__(self, config: HHRRSConfig, edge_types: Mapping[str, EdgeFunction]) -> None:
+    module_name = "graphs"
+
+    def __init__(
+        self,
+        config: HHRRSConfig,
+        edge_types: Mapping[str, EdgeFunction],
+        create_layer: Callable[[int, int], nn.Module] = RGCNLayer,
+    ) -> None:
         super().__init__()
         self.config = config
         self.edge_types = dict(edge_types)
@@ -169,42 +184,34 @@ class ReviewGraphs(nn.Module):
             id_size = embedding_size if name in self.ids else 0
             self.projections[name] = Dense(feature_size + id_size, hidden_size)
         self.rgcns = nn.ModuleList(
-            nn.ModuleList(RGCNLayer(hidden_size, len(edge_types)) for _ in range(config.rgcn_layers))
+            nn.ModuleList(create_layer(hidden_size, len(edge_types)) for _ in range(config.rgcn_layers))
             for _ in range(config.num_graphs)
         )
         self.memories = nn.ModuleList(Dense(hidden_size, 2 * hidden_size, bias=False) for _ in range(config.num_graphs))
 
-    def forward(
-        self,
-        text_vectors: Tensor,  # (batch, entity types, history, hidden)
-        *,
-        ratings: Tensor,  # (batch, entity types, history), 0 where unrated
-        order: Tensor,  # (batch, entity types, history), the rank in time among both histories
-        mask: Tensor,  # (batch, entity types, history)
-        id_digests: Tensor,  # (batch, entity types)
-    ) -> EncodedHistories:
-        text_vectors = self.text_norm(text_vectors)
-        states = group_by_graph(self.config, self._embed_nodes(text_vectors, ratings, id_digests))
+    def forward(self, histories: HistoryInputs) -> EncodedHistories:
+        text_vectors = self.text_norm(histories.text_vectors)
+        states = group_by_graph(self.config, self._embed_nodes(text_vectors, histories.ratings, histories.id_digests))
         nodes = GraphNodes(
             text_vectors=group_by_graph(self.config, text_vectors),
-            ratings=group_by_graph(self.config, ratings),
-            order=group_by_graph(self.config, order),
-            mask=group_by_graph(self.config, mask),
+            ratings=group_by_graph(self.config, histories.ratings),
+            order=group_by_graph(self.config, histories.order),
+            mask=group_by_graph(self.config, histories.mask),
         )
         matrices = apply_edge_types(self.edge_types, nodes).values()
         graphs = []
         for index, rgcn in enumerate(self.rgcns):
-            graph = states[:, index].flatten(0, 1)
+            graph = nn.functional.pad(states[:, index].flatten(0, 1), (0, 0, 0, 1))  # with the dummy node
             if self.config.rgcn_layers:
                 edge_index, edge_type = build_edge_list(torch.stack([matrix[:, index] for matrix in matrices]))
                 for layer in rgcn.children():
                     graph = layer(graph, edge_index, edge_type)
-            graphs.append(graph.view_as(states[:, index]))
+            graphs.append(graph[:-1].view_as(states[:, index]))
         memories = [projection(graph) for projection, graph in zip(self.memories, graphs, strict=True)]
         return EncodedHistories(torch.stack(graphs, dim=1), nodes.mask, torch.stack(memories, dim=1))
 
     def _embed_nodes(self, text_vectors: Tensor, ratings: Tensor, id_digests: Tensor) -> Tensor:
-        """The RGCN's input: (batch, entity types, history, hidden)."""
+        """Computes the first layer's input: (batch, entity types, history, hidden)."""
         features = text_vectors
         if self.ratings is not None:
             features = torch.cat([features, self.ratings(ratings)], dim=-1)

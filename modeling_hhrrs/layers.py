@@ -1,37 +1,43 @@
-"""The building blocks that the encoder and the decoder share.
+"""The layers and tensor operations from which the modules that BART lacks are built."""
 
-- Token layouts, which spend no matrix multiplication on padding, and the bucket sizes that make shapes repeat.
-- The layers that HHRRS adds to BART, each with its own initialisation.
-- BART's attention on packed tokens and on a preallocated cache.
-
-Where `can_read_values` holds, shapes depend on tensor values. Elsewhere they follow from the input shapes, and from the
-capacities that `plan_packing` has computed on the host.
-"""
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_hhrrs import HHRRSConfig
-from .reviews import ENTITY_TYPES
+from .reviews import ENTITY_TYPES, UserInputError
 
 IGNORE_INDEX = -100
 
 
-def select_entity_types(config: HHRRSConfig, tensor: Tensor) -> Tensor:
-    """Of an input (batch, 2, ...), the slice (batch, entity types, ...) for `config.entity_types`."""
-    start = ENTITY_TYPES.index(config.entity_types[0])
-    return tensor[:, start : start + len(config.entity_types)]
+def mark_new_layers(root: nn.Module) -> None:
+    """Marks the layers within `root` for `initialize_new_layer`.
+
+    `from_pretrained` discards the values that a constructor gives, so a layer's `reset_parameters` must repeat them.
+    """
+    for module in root.modules():
+        if not list(module.parameters(recurse=False)):
+            continue
+        if hasattr(module, "reset_parameters"):
+            vars(module)["is_new_layer"] = True
+        elif not type(module).__module__.startswith("torch."):
+            raise UserInputError(
+                f"{type(module).__name__} has parameters of its own, so it needs a method reset_parameters that "
+                "initialises them."
+            )
 
 
-class NewLayer(nn.Module):
-    """A layer that a BART checkpoint lacks. The enclosing model's `_init_weights` calls `reset_parameters`."""
+def initialize_new_layer(module: nn.Module) -> bool:
+    """Initialises `module` if it is marked and its weights were not loaded. Returns whether it is marked."""
+    is_marked = vars(module).get("is_new_layer", False)
+    if is_marked and not any(getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()):
+        cast(nn.Linear, module).reset_parameters()
+    return is_marked
 
-    def reset_parameters(self) -> None:
-        raise NotImplementedError
 
-
-class Dense(nn.Linear, NewLayer):
+class Dense(nn.Linear):
     """A linear layer whose initialisation preserves the variance of its input."""
 
     def reset_parameters(self) -> None:
@@ -40,7 +46,7 @@ class Dense(nn.Linear, NewLayer):
             init.zeros_(self.bias)
 
 
-class ZeroDense(nn.Linear, NewLayer):
+class ZeroDense(nn.Linear):
     """A linear layer initialised to zero, so that the branch that it ends starts as a no-op."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -50,42 +56,32 @@ class ZeroDense(nn.Linear, NewLayer):
         init.zeros_(self.weight)
 
 
-class RatingEmbedding(nn.Embedding, NewLayer):
-    """Initialised to the norm of the text vector that it is concatenated with, which would otherwise dominate it."""
-
-    def __init__(self, num_ratings: int, size: int, text_size: int) -> None:
-        self.std = (text_size / size) ** 0.5
-        super().__init__(num_ratings, size)
-
-    def reset_parameters(self) -> None:
-        init.normal_(self.weight, std=self.std)
-
-
-def create_rating_classifier(config: HHRRSConfig) -> nn.Module:
-    """An MLP from (..., hidden) to the rating logits."""
-    return nn.Sequential(
-        Dense(config.d_model, config.d_model),
-        nn.GELU(),
-        nn.Dropout(config.dropout),
-        Dense(config.d_model, config.rating_scale),
-    )
+def select_entity_types(config: HHRRSConfig, tensor: Tensor) -> Tensor:
+    """Slices an input (batch, 2, ...) to (batch, entity types, ...), for `config.entity_types`."""
+    start = ENTITY_TYPES.index(config.entity_types[0])
+    return tensor[:, start : start + len(config.entity_types)]
 
 
 def normalize(states: Tensor) -> Tensor:
-    """Layer normalisation without weights."""
+    """Applies layer normalisation without weights."""
     return nn.functional.layer_norm(states, states.shape[-1:])
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of `values` (..., items, hidden) where `mask` (..., items) is set, or zeros where none is."""
+    """Averages `values` (..., items, hidden) where `mask` (..., items) is set. It gives zeros where none is."""
     return (values * mask[..., None]).sum(-2) / mask.sum(-1, keepdim=True).clamp(min=1)
 
 
+def pool_states(config: HHRRSConfig, states: Tensor, mask: Tensor) -> Tensor:
+    """Reduces each text's `states` (texts, tokens, hidden) to their mean where `mask` is set, or to the first."""
+    return masked_mean(states, mask) if config.mean_pooling else states[:, 0]
+
+
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    """A softmax over the positions where `mask` is set, or zeros where none is."""
+    """Computes a softmax of `scores` over the positions where `mask` is set. It gives zeros where none is."""
     return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
 
 
 def compute_attention(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
-    """Scaled dot-product weights (..., queries, keys), or zeros where `mask` (..., keys) has no key."""
+    """Computes scaled dot-product weights (..., queries, keys), or zeros where `mask` (..., keys) has no key."""
     return masked_softmax(queries @ keys.mT * queries.shape[-1] ** -0.5, mask[..., None, :])

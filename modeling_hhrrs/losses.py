@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .backbone_packing import TokenLayout
-from .encoder import HHRRSEncoderOutput
-from .layers import IGNORE_INDEX
+from .configuration_hhrrs import HHRRSConfig
+from .encoder_output import HHRRSEncoderOutput
+from .layers import IGNORE_INDEX, masked_mean
 from .pipeline_hhrrs import HHRRSPipeline  # noqa: F401  (only imported files are saved with a checkpoint)
 
 
@@ -37,28 +38,20 @@ class LossInputs:
 
 
 def count_label_tokens(batch: Mapping[str, Tensor]) -> Tensor:
-    """The number of summary tokens of each review: (batch,)."""
+    """Counts the summary tokens of each review in `batch`: (batch,)."""
     return (batch["labels"] != IGNORE_INDEX).sum(-1)
 
 
 def count_rating_labels(batch: Mapping[str, Tensor]) -> Tensor:
-    """1 for each rated review, and 0 for any other: (batch,)."""
+    """Returns 1 for each rated review in `batch`, and 0 for any other: (batch,)."""
     if "rating_labels" not in batch:
         return _count_nothing(batch)
     return (batch["rating_labels"] != IGNORE_INDEX).long()
 
 
 def count_labelled_reviews(batch: Mapping[str, Tensor]) -> Tensor:
-    """1 for each review with a summary or a rating, and 0 for any other, such as a row that pads a batch: (batch,)."""
+    """Returns 1 for each review in `batch` with a summary or a rating, and 0 for any other: (batch,)."""
     return (count_label_tokens(batch) + count_rating_labels(batch)).clamp(max=1)
-
-
-def _count_summaries(batch: Mapping[str, Tensor]) -> Tensor:
-    return count_label_tokens(batch).clamp(max=1)
-
-
-def _count_rated_summaries(batch: Mapping[str, Tensor]) -> Tensor:
-    return _count_summaries(batch) * count_rating_labels(batch)
 
 
 def _count_nothing(batch: Mapping[str, Tensor]) -> Tensor:
@@ -94,7 +87,7 @@ _DISABLED_TERM = LossTerm(weight=0.0, compute_sums=_compute_zero_loss, count_tar
 
 
 def compute_contrastive_loss(graphs: Tensor, views: Tensor, graph_mask: Tensor, temperature: float) -> Tensor:
-    """InfoNCE, summed for each review over its two graph vectors: (batch,).
+    """Computes InfoNCE, summed for each review over its two graph vectors: (batch,).
 
     A vector's positive is its own dropout view. Its negatives are the batch's vectors of the other graph.
 
@@ -113,7 +106,7 @@ def compute_contrastive_loss(graphs: Tensor, views: Tensor, graph_mask: Tensor, 
 
 
 def compute_ordinal_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each review, the mean cross-entropy of "is the rating at most k?" over all k, which grows with the error."""
+    """Averages the cross-entropy of "is the rating at most k?" over all k, which grows with each review's error."""
     log_probs = logits.float().log_softmax(-1)
     at_most = log_probs.logcumsumexp(-1)[:, :-1]
     above = log_probs.flip(-1).logcumsumexp(-1).flip(-1)[:, 1:]
@@ -121,8 +114,63 @@ def compute_ordinal_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return -torch.where(labels[:, None] <= thresholds, at_most, above).mean(-1) * (labels != IGNORE_INDEX)
 
 
-def compute_inconsistency_loss(inputs: LossInputs) -> Tensor:
-    """For each review, KL(summary view || source view) of the two rating distributions. Both get its gradient."""
-    assert inputs.rating_logits is not None and inputs.summary_view_logits is not None
-    source, summary = (logits.float().log_softmax(-1) for logits in (inputs.rating_logits, inputs.summary_view_logits))
-    return nn.functional.kl_div(source, summary, reduction="none", log_target=True).sum(-1)
+def compute_rating_loss(inputs: LossInputs, logits: Tensor | None, ordinal_weight: float) -> Tensor:
+    """Computes each review's cross-entropy of the rating `logits`, plus `ordinal_weight` times the ordinal loss."""
+    labels = inputs.batch.get("rating_labels")
+    if logits is None or labels is None:
+        return _compute_zero_loss(inputs)
+    losses = nn.functional.cross_entropy(logits.float(), labels, reduction="none")
+    return losses + ordinal_weight * compute_ordinal_loss(logits, labels) if ordinal_weight else losses
+
+
+def compute_generation_loss(inputs: LossInputs) -> Tensor:
+    """Computes each review's cross-entropy, summed over its summary's tokens."""
+    labels = inputs.layout.pack(inputs.batch["labels"])
+    token_losses = nn.functional.cross_entropy(
+        inputs.logits.float(), labels, reduction="none", label_smoothing=inputs.smoothing
+    )
+    return inputs.layout.unpack(token_losses).sum(-1)
+
+
+def get_rating_term(config: HHRRSConfig, ordinal_weight: float) -> LossTerm:
+    if not config.rating_task:
+        return _DISABLED_TERM
+
+    def compute_sums(inputs: LossInputs) -> Tensor:
+        return compute_rating_loss(inputs, inputs.rating_logits, ordinal_weight)
+
+    return LossTerm(config.rating_weight, compute_sums, count_rating_labels)
+
+
+def get_contrastive_term(config: HHRRSConfig, is_training: bool) -> LossTerm:
+    """Returns the contrastive term, whose positive views have dropout only where `is_training`."""
+    if not config.has_contrastive_loss:
+        return _DISABLED_TERM
+
+    def compute_sums(inputs: LossInputs) -> Tensor:
+        nodes, node_mask = inputs.encoder_outputs["nodes"], inputs.encoder_outputs["node_mask"]
+        graphs = masked_mean(nodes, node_mask)
+        views = nn.functional.dropout(graphs, config.contrastive_dropout, is_training)
+        temperature = config.contrastive_temperature or config.d_model / 4
+        return compute_contrastive_loss(graphs, views, node_mask.any(-1), temperature)
+
+    def count_histories(batch: Mapping[str, Tensor]) -> Tensor:
+        if "history_input_ids" not in batch:
+            return _count_nothing(batch)
+        return (batch["history_input_ids"][..., 0] != config.pad_token_id).any(-1).sum(-1)
+
+    return LossTerm(config.contrastive_weight, compute_sums, count_histories, is_batch_dependent=True)
+
+
+def compute_loss_sums(terms: Mapping[str, LossTerm], inputs: LossInputs) -> Tensor:
+    """Computes each review's sum of each of `terms`: (batch, terms)."""
+    columns = []
+    for name, term in terms.items():
+        sums = term.compute_sums(inputs)
+        if sums.shape != (inputs.layout.row_count,):
+            raise ValueError(
+                f"compute_sums of the loss term {name!r} must return a value for each review, of shape "
+                f"({inputs.layout.row_count},), got {tuple(sums.shape)}."
+            )
+        columns.append(sums.float())
+    return torch.stack(columns, dim=1)

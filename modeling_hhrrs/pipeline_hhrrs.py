@@ -1,9 +1,10 @@
 """The `review-summarization` pipeline: reviews in, summaries and ratings out."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast, overload
+from typing import Any, NamedTuple, cast, overload
 
 import torch
 from torch import Tensor
@@ -11,21 +12,19 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModelForSeq2SeqLM, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from .backbone import RECORD_OPTIONS
 from .backbone_packing import ModelInputs, plan_packing
 from .configuration_hhrrs import TASK, HHRRSConfig
-from .encoder import HHRRSEncoderOutput
-from .generation import can_use_rating, check_adapter_type, check_use_rating, encode_reviews
-from .generation_options import RECORD_OPTIONS, Options, resolve_options
+from .encoder_output import HHRRSEncoderOutput
+from .generation import PredictionMixin, check_adapter_type
+from .generation_options import Options, resolve_options
+from .history_timelines import HistorySource
 from .layers import IGNORE_INDEX
-from .processing_hhrrs import HHRRSProcessor, HistorySource, split_columns
+from .processing_hhrrs import HHRRSProcessor, RawReview, convert_to_rows
 from .review_collation import collate_labels
 from .reviews import ENTITY_TYPES, Prediction, Review, UserInputError, batched
 from .scoring_consensus import compute_confidence
 
-if TYPE_CHECKING:
-    from .modeling_hhrrs import HHRRSForConditionalGeneration
-
-ReviewInput = Mapping[str, object] | str
 GraphReviews = list[list[dict[str, object]]]  # the nodes of each entity type
 
 # Reviews are sorted by length within windows of this many batches, which bounds the memory for any input.
@@ -64,7 +63,7 @@ class HHRRSPipeline(Pipeline):
     be passed to a call.
 
     Args:
-        history: A `ReviewTable` to look histories up in.
+        history: The reviews to look histories up in: a list, a `Dataset` or a `ReviewTable`.
         int8: Calls the model's `to_int8`, which runs on the CPU and changes some summaries.
         batch_size: The number of reviews that are decoded together. By default 32, and up to 256 on a GPU.
         num_workers: The number of processes that look up histories and tokenise. By default none.
@@ -72,20 +71,21 @@ class HHRRSPipeline(Pipeline):
             predicted rating. By default true where the model has summary statistics.
         balance_ratings: Chooses the rating after dividing by the training prior, which suits macro F1.
         return_attention: Adds `attention`: each graph's reviews, with the fraction of attention that each received.
-        kwargs: Arguments of `generate`. With `num_return_sequences`, the further summaries are in `alternatives`.
+        kwargs: Arguments of `generate`. With `num_return_sequences`, the further summaries are in `alternatives`,
+            and the scorer's values in `summary_score` and `alternative_scores`.
     """
 
     # The base class makes each component optional, which lets a model that is already loaded bring its own processor.
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
 
-    model: "HHRRSForConditionalGeneration"
+    model: PredictionMixin
     processor: HHRRSProcessor
     on_batch: Callable[[int], object] | None = None  # called with the size of each finished batch
 
     def __init__(
         self,
-        model: "HHRRSForConditionalGeneration",
-        history: HistorySource | None = None,
+        model: PredictionMixin,
+        history: HistorySource | Iterable[RawReview] | None = None,
         int8: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -96,6 +96,7 @@ class HHRRSPipeline(Pipeline):
         super().__init__(model, **kwargs)
         if self.processor is None:
             raise UserInputError("The model has no processor: pass processor=, or load a complete checkpoint.")
+        self.processor.attach_selector(self.model.create_history_selector())
         if int8:
             self.model.to_int8()
         if history is not None:
@@ -113,14 +114,12 @@ class HHRRSPipeline(Pipeline):
         return {}, options, {}
 
     def _resolve_options(self, arguments: Options) -> Options:
-        """The options of a call with `arguments`, where `use_rating` is always set."""
+        """Resolves the options of a call with `arguments`, where `use_rating` is always set."""
         options = resolve_options(self.model, arguments.get("generation_config"), {**self._forward_params, **arguments})
-        if options.get("use_rating"):
-            check_use_rating(self.model, options)
-        return options | {"use_rating": bool(options.get("use_rating", can_use_rating(self.model, options)))}
+        return options | {"use_rating": self.model.resolve_use_rating(options.get("use_rating"), options)}
 
     def get_batch_size(self, **kwargs: Any) -> int:
-        """The batch size for a call with these arguments. It refuses an invalid argument as that call would."""
+        """Returns the batch size for a call with `kwargs`. It refuses an invalid argument as that call would."""
         return self._choose_batch_size(self._resolve_options(kwargs))
 
     def _choose_batch_size(self, options: Options) -> int:
@@ -137,17 +136,17 @@ class HHRRSPipeline(Pipeline):
         return max(int(batch_size / excess), 1)
 
     @overload  # type: ignore[override]
-    def __call__(self, inputs: Iterator[ReviewInput], **kwargs: object) -> Iterator[Prediction]: ...  # type: ignore[overload-overlap]
+    def __call__(self, inputs: Iterator[RawReview], **kwargs: object) -> Iterator[Prediction]: ...  # type: ignore[overload-overlap]
 
     @overload
-    def __call__(self, inputs: ReviewInput | Iterable[ReviewInput], **kwargs: object) -> list[Prediction]: ...
+    def __call__(self, inputs: RawReview | Iterable[RawReview], **kwargs: object) -> list[Prediction]: ...
 
-    def __call__(self, inputs: ReviewInput | Iterable[ReviewInput], **kwargs: Any) -> Iterable[Prediction]:
+    def __call__(self, inputs: RawReview | Iterable[RawReview], **kwargs: Any) -> Iterable[Prediction]:
         requested_size, worker_count = kwargs.pop("batch_size", None), kwargs.pop("num_workers", self._num_workers)
         arguments = {**self._forward_params, **self._sanitize_parameters(**kwargs)[1]}
         options = self._resolve_options({**arguments, "batch_size": requested_size})
         batch_size, arguments["use_rating"] = self._choose_batch_size(options), options["use_rating"]
-        reviews = _to_rows(inputs)
+        reviews = convert_to_rows(inputs)
         if not isinstance(reviews, Sized) and requested_size is None and self._batch_size is None:
             batch_size = min(batch_size, _BATCH_SIZE)  # a stream's first result waits for a complete batch
         collate = partial(
@@ -165,7 +164,7 @@ class HHRRSPipeline(Pipeline):
         windows = batched(reviews, batch_size * SORT_WINDOW_BATCHES)
         if not worker_count:
             return list(self._predict(map(collate, windows), arguments))
-        dataset = cast(Dataset[list[ReviewInput]], list(windows))
+        dataset = cast(Dataset[list[RawReview]], list(windows))
         loader = DataLoader(dataset, batch_size=None, num_workers=worker_count, collate_fn=collate)
         return list(self._predict(loader, arguments))
 
@@ -182,8 +181,8 @@ class HHRRSPipeline(Pipeline):
                     self.on_batch(len(batch.indices))
             yield from predictions
 
-    def preprocess(self, review: ReviewInput, use_rating: bool | None = None) -> Review:  # type: ignore[override]
-        """The clean review with its histories. A call of the pipeline takes it without looking them up again."""
+    def preprocess(self, review: RawReview, use_rating: bool | None = None) -> Review:  # type: ignore[override]
+        """Cleans `review`, and attaches its histories. A call takes the result without looking them up again."""
         options = self._resolve_options({} if use_rating is None else {"use_rating": use_rating})
         return _prepare_review(review, self.processor, options["use_rating"])
 
@@ -195,15 +194,17 @@ class HHRRSPipeline(Pipeline):
         return_attention: bool = False,
         **options: Any,
     ) -> dict[str, Tensor]:
-        rating_labels = inputs.pop("rating_labels", None)
-        encoded = encode_reviews(self.model, inputs)
-        generated, features = self.model.generate(
+        rating_labels = cast(Tensor | None, inputs.pop("rating_labels", None))
+        encoded = self.model.encode_reviews(inputs)
+        generated, features, scores = self.model.generate(
             encoder_outputs=encoded, rating_labels=rating_labels, use_rating=use_rating, return_features=True, **options
         )
         tokens = generated if isinstance(generated, Tensor) else generated.sequences
         outputs = {"tokens": tokens.unflatten(0, (len(encoded["memory_mask"]), -1))}
-        if isinstance(rating_labels, Tensor):
+        if rating_labels is not None:
             outputs["rating_used"] = rating_labels != IGNORE_INDEX
+        if scores is not None:
+            outputs["scores"] = scores
         if features is not None and self.model.config.confidence_weights is not None:
             outputs["confidence"] = compute_confidence(self.model.config.confidence_weights, features)
         if (rating_logits := self.model.compute_rating_logits(encoded)) is not None:
@@ -214,7 +215,7 @@ class HHRRSPipeline(Pipeline):
         return outputs
 
     def _compute_history_attention(self, encoded: HHRRSEncoderOutput, tokens: Tensor) -> Tensor:
-        """The mean over heads and the summary's tokens: (batch, entity types, history)."""
+        """Averages the graph attention over the heads and the summary's `tokens`: (batch, entity types, history)."""
         entity_type_count = len(self.model.config.entity_types)
         if not entity_type_count:
             return torch.zeros(len(tokens), 0, 0)
@@ -242,7 +243,11 @@ class HHRRSPipeline(Pipeline):
                 if name in columns:
                     prediction[name] = columns[name][index]
             if alternatives:
+                scores = columns["scores"][index] if "scores" in columns else [math.nan] * summary_count
                 prediction["alternatives"] = alternatives
+                prediction["summary_score"], *prediction["alternative_scores"] = [
+                    score if math.isfinite(score) else None for score in scores
+                ]
             if graph_reviews is not None:
                 graphs = dict(zip(ENTITY_TYPES, graph_reviews[index], strict=True))
                 prediction["attention"] = {
@@ -272,15 +277,7 @@ def _create_empty_prediction() -> Prediction:
     return {"summary": None, "rating": None, "rating_scores": None, "confidence": None, "rating_used": False}
 
 
-def _to_rows(inputs: ReviewInput | Iterable[ReviewInput]) -> Iterable[ReviewInput]:
-    if type(inputs).__name__ == "DataFrame":  # iterating one would summarise its column names
-        raise UserInputError("inputs is a DataFrame: pass its rows, as in frame.to_dict('records').")
-    if isinstance(inputs, Mapping):
-        return split_columns(inputs)
-    return [inputs] if isinstance(inputs, str) else inputs
-
-
-def _prepare_review(review: ReviewInput, processor: HHRRSProcessor, use_rating: bool) -> Review:
+def _prepare_review(review: RawReview, processor: HHRRSProcessor, use_rating: bool) -> Review:
     if not isinstance(review, PreparedReview):
         if isinstance(review, Mapping):  # a field that is not read cannot fail by being invalid
             review = {**review, "summary": None, "rating": review.get("rating") if use_rating else None}
@@ -289,14 +286,14 @@ def _prepare_review(review: ReviewInput, processor: HHRRSProcessor, use_rating: 
 
 
 def _collate_window(
-    inputs: list[ReviewInput],
+    inputs: list[RawReview],
     processor: HHRRSProcessor,
     packing_config: HHRRSConfig | None,
     batch_size: int,
     use_rating: bool,
     return_attention: bool,
 ) -> _Window:
-    """The batches of the reviews that have a text. With `packing_config`, their shapes suit a GPU."""
+    """Collates the `inputs` that have a text into batches. With `packing_config`, their shapes suit a GPU."""
     reviews = [_prepare_review(review, processor, use_rating) for review in inputs]
     indices = [index for index, review in enumerate(reviews) if review["text"]]
     examples = dict(zip(indices, processor.tokenize_reviews([reviews[index] for index in indices]), strict=True))

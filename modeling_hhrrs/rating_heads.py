@@ -1,58 +1,115 @@
-"""Rating heads."""
+"""The interface of a rating head, and the paper's pooling and classifier."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .configuration_hhrrs import HHRRSConfig
-from .layers import Dense, ZeroDense, compute_attention, create_rating_classifier, masked_softmax, normalize
+from .encoder_output import HHRRSEncoderOutput
+from .layers import Dense, ZeroDense, masked_mean, masked_softmax, pool_states
+
+# Added to a history's length in `RatingBias`, which shrinks the statistics of a short history towards zero.
+_RATING_PSEUDOCOUNT = 3
 
 
-class SummaryViewHead(nn.Module):
-    """The second classifier of Chan et al., "A Unified Dual-view Model for Review Summarization and Sentiment
-    Classification with Inconsistency Loss" (2020): two hops of attention pool the decoder's states.
+class SummaryStates(NamedTuple):
+    """The decoder's output for a summary."""
 
-    g = sum_t softmax(w . h_t) h_t;  logits = MLP(sum_t softmax(W g . h_t / sqrt(d)) h_t)
-    """
+    states: Tensor  # (batch, steps, hidden)
+    mask: Tensor  # (batch, steps), False for padding
+
+
+class RatingHead(nn.Module):
+    """Computes the rating logits (batch, rating scale)."""
+
+    # Whether `forward` gets `summary`: the reference summary in training, and otherwise the model's own greedy one.
+    reads_summary = False
+
+    def forward(self, encoded: HHRRSEncoderOutput, summary: SummaryStates | None) -> Tensor:
+        raise NotImplementedError
+
+
+def balance_logits(logits: Tensor, prior: list[float]) -> Tensor:
+    """Converts rating `logits` under `prior` to a uniform prior. A rating that the training data lack gets -inf."""
+    fractions = logits.new_tensor(prior)
+    return (logits - fractions.log()).masked_fill(fractions == 0, -torch.inf)
+
+
+def create_classifier_layers(config: HHRRSConfig) -> list[nn.Module]:
+    """Creates the layers of an MLP from (..., hidden) to the rating logits."""
+    hidden_size = config.d_model
+    return [
+        Dense(hidden_size, hidden_size),
+        nn.GELU(),
+        nn.Dropout(config.dropout),
+        Dense(hidden_size, config.rating_scale),
+    ]
+
+
+class SentimentClassifier(RatingHead, nn.Sequential):
+    """The paper's rating head: an MLP on the pooled vector z."""
 
     def __init__(self, config: HHRRSConfig) -> None:
         super().__init__()
-        self.glimpse = ZeroDense(config.d_model, 1)
-        self.query = Dense(config.d_model, config.d_model)
-        self.classifier = create_rating_classifier(config)
+        self.extend(create_classifier_layers(config))
 
-    def forward(self, states: Tensor, step_mask: Tensor) -> Tensor:
-        """The rating logits (batch, rating scale), from `states` (batch, steps, hidden) where `step_mask` is set."""
-        states = normalize(states)
-        glimpse = masked_softmax(self.glimpse(states).mT, step_mask[:, None]) @ states
-        return self.classifier((compute_attention(self.query(glimpse), states, step_mask) @ states)[:, 0])
+    def forward(self, encoded: HHRRSEncoderOutput, summary: SummaryStates | None) -> Tensor:  # type: ignore[override]
+        return nn.Sequential.forward(self, encoded.sentiment)
 
 
-class JointRatingHead(nn.Module):
-    """The classifier of Ma et al., "A Hierarchical End-to-End Model for Jointly Improving Text Summarization and
-    Sentiment Classification" (2018): max pooling over the encoder's states m and a sentiment view v of each step.
-
-    v_t = tanh(W_v [sum_i softmax(W_q h_t . m_i / sqrt(d)) m_i; h_t]);  logits = MLP(max(m_1, ..., v_1, ...))
-    """
+class RatingBias(nn.Module):
+    """A shift of each rating's logit, from that rating's count and the mean rating in each history."""
 
     def __init__(self, config: HHRRSConfig) -> None:
         super().__init__()
-        self.query = Dense(config.d_model, config.d_model)
-        self.view = Dense(2 * config.d_model, config.d_model)
-        self.classifier = create_rating_classifier(config)
+        self.output = ZeroDense(3 * len(config.entity_types), 1)
 
-    def forward(
-        self,
-        states: Tensor,  # (batch, steps, hidden)
-        step_mask: Tensor,  # (batch, steps)
-        *,
-        memory: Tensor,  # (batch, tokens, hidden)
-        memory_mask: Tensor,  # (batch, tokens)
-    ) -> Tensor:
-        """The rating logits (batch, rating scale)."""
-        # Both kinds of vector are normalised, or the one with the larger scale would always be the maximum.
-        states, memory = normalize(states), normalize(memory)
-        contexts = compute_attention(self.query(states), memory, memory_mask) @ memory
-        views = normalize(self.view(torch.cat([contexts, states], dim=-1)).tanh())
-        mask = torch.cat([memory_mask, step_mask], dim=1)
-        pooled = torch.cat([memory, views], dim=1).masked_fill(~mask[..., None], -torch.inf).amax(1)
-        return self.classifier(normalize(pooled))
+    def forward(self, counts: Tensor) -> Tensor:
+        """Maps `counts` (batch, entity types, rating scale) to the shifts (batch, rating scale)."""
+        levels = torch.linspace(-2, 2, counts.shape[-1], device=counts.device)
+        fractions = counts / (counts.sum(-1, keepdim=True) + _RATING_PSEUDOCOUNT)
+        mean_levels = (fractions * levels).sum(-1, keepdim=True)
+        # This feature lets the layer learn an offset for the mean.
+        total_fractions = fractions.sum(-1, keepdim=True)
+        features = torch.cat([counts.log1p(), mean_levels * levels, total_fractions * levels], dim=1).mT
+        return self.output(features.to(self.output.weight.dtype))[..., 0]
+
+
+class SentimentPooling(nn.Module):
+    """Pools the review's vector and each graph's mean into the paper's z, and then applies a rating head.
+
+    Args:
+        rating_head: A head that does not read the summary, or None.
+    """
+
+    def __init__(self, config: HHRRSConfig, rating_head: RatingHead | None) -> None:
+        super().__init__()
+        self.config = config
+        hidden_size, source_count = config.d_model, 1 + config.num_graphs
+        has_rating_bias = rating_head is not None and config.rating_bias and config.entity_types
+        self.review_norm = nn.LayerNorm(hidden_size)
+        self.scores = Dense(source_count * hidden_size, source_count) if source_count > 1 else None
+        self.from_counts = RatingBias(config) if has_rating_bias else None
+        self.classifier = rating_head
+
+    def forward(self, encoded: HHRRSEncoderOutput, rating_counts: Tensor | None) -> HHRRSEncoderOutput:
+        """Returns `encoded` with `sentiment` and `rating_logits`. `rating_counts` are the input of `RatingBias`."""
+        encoded = HHRRSEncoderOutput(**encoded, sentiment=self._pool_sources(encoded))
+        if self.classifier is None:
+            return encoded
+        logits = self.classifier(encoded, None)
+        if self.from_counts is not None and rating_counts is not None:
+            logits = logits + self.from_counts(rating_counts)
+        return HHRRSEncoderOutput(**encoded, rating_logits=logits)
+
+    def _pool_sources(self, encoded: HHRRSEncoderOutput) -> Tensor:
+        review_vectors = self.review_norm(pool_states(self.config, encoded.last_hidden_state, encoded["review_mask"]))
+        if self.scores is None or encoded.nodes is None or encoded.node_mask is None:
+            return review_vectors
+        # (batch, 1 + graphs, hidden)
+        sources = torch.cat([review_vectors[:, None], masked_mean(encoded.nodes, encoded.node_mask)], dim=1)
+        source_mask = nn.functional.pad(encoded.node_mask.any(-1), (1, 0), value=True)
+        # Unscaled, a few optimiser steps would saturate the softmax on one source.
+        weights = masked_softmax(self.scores(sources.flatten(1)) * sources.shape[-1] ** -0.5, source_mask)
+        return (weights[..., None] * sources).sum(1)

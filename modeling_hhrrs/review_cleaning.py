@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import groupby
 
-from .reviews import EPOCH, HISTORY_FIELDS, HistoryField, Review, UserInputError
+from .reviews import EPOCH, HISTORY_FIELDS, Review, UserInputError
 
 MAX_FIELD_LENGTH = 1_000_000
 # The words that name the positive and the negative part of a text.
@@ -250,7 +250,7 @@ def clean_review(review: Mapping[str, object] | str, rating_scale: int | None = 
     return cleaned
 
 
-def clean_history(history: object, name: HistoryField, rating_scale: int | None) -> list[Review]:
+def clean_history(history: object, name: str, rating_scale: int | None) -> list[Review]:
     if isinstance(history, str | Mapping) or not isinstance(history, Iterable):
         raise UserInputError(f"{name} must be a list of reviews, not a {type(history).__name__}")
     return [_clean_fields(review, rating_scale) for review in history]

@@ -3,19 +3,28 @@
 Token ids are held as bytes of `TOKEN_DTYPE`: these are compact, and a whole batch is concatenated in one call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .layers import IGNORE_INDEX
-from .reviews import Item
 
 TOKEN_DTYPE = np.dtype(np.intc)
 TOKEN_SIZE = TOKEN_DTYPE.itemsize
+# The inputs whose last dimension is padded.
+_TOKEN_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "review_mask",
+    "history_input_ids",
+    "history_summary_ids",
+    "node_summary_ids",
+    "labels",
+)
 
 
 @dataclass(slots=True)
@@ -37,15 +46,12 @@ class Example(NamedTuple):
     label_ids: bytes
     rating: int  # 0 where unrated
     id_digests: tuple[int, ...]
-    histories: tuple[list[HistoryEntry], ...]  # the customer's and the product's, oldest first
+    graphs: tuple[list[HistoryEntry], ...]  # the nodes of the customer's and of the product's, oldest first
+    long_histories: tuple[list[HistoryEntry], ...]  # likewise, the reviews that the biases count
 
     @property
     def input_length(self) -> int:
         return len(self.input_ids) // TOKEN_SIZE
-
-
-def take_last(items: list[Item], count: int) -> list[Item]:
-    return items[max(len(items) - count, 0) :]
 
 
 def collate_reviews(examples: Sequence[Example], pad_token_id: int) -> dict[str, Tensor]:
@@ -68,7 +74,7 @@ def collate_labels(examples: Sequence[Example]) -> dict[str, Tensor]:
 def collate_graphs(
     examples: Sequence[Example], history_size: int, pad_token_id: int, separate_summaries: bool
 ) -> dict[str, Tensor]:
-    graphs = [take_last(history, history_size) for example in examples for history in example.histories]
+    graphs = [graph for example in examples for graph in example.graphs]
     nodes = [node for graph in graphs for node in graph]
     node_counts = np.array([len(graph) for graph in graphs]).reshape(len(examples), -1, 1)
     is_node = np.arange(max(history_size, 1)) < node_counts
@@ -85,17 +91,15 @@ def collate_graphs(
 
 
 def _pad_nodes(rows: Sequence[bytes], is_node: np.ndarray, pad_token_id: int) -> np.ndarray:
-    """The token ids (*is_node.shape, tokens), with one of `rows` at each position where `is_node` is set."""
+    """Returns the token ids (*is_node.shape, tokens), with one of `rows` at each position where `is_node` is set."""
     padded, _ = _pad_rows(rows, pad_token_id)
     token_ids = np.full((*is_node.shape, padded.shape[1]), pad_token_id)
     token_ids[is_node] = padded
     return token_ids
 
 
-def collate_long_histories(
-    examples: Sequence[Example], long_history_size: int, rating_scale: int, pad_token_id: int
-) -> dict[str, Tensor]:
-    histories = [take_last(history, long_history_size) for example in examples for history in example.histories]
+def collate_long_histories(examples: Sequence[Example], rating_scale: int, pad_token_id: int) -> dict[str, Tensor]:
+    histories = [history for example in examples for history in example.long_histories]
     summaries = [b"".join([entry.summary_ids for entry in history]) for history in histories]
     token_ids, _ = _pad_rows(summaries, pad_token_id)
     ratings = np.array([entry.rating for history in histories for entry in history], dtype=np.int64)
@@ -107,8 +111,31 @@ def collate_long_histories(
     )
 
 
+def collate_processed_rows(
+    rows: Sequence[Mapping[str, object]], names: Sequence[str], pad_token_id: int
+) -> dict[str, Tensor]:
+    """Collates the inputs `names` of `rows` that `Dataset.map(processor)` has made, each with its own padding."""
+    is_single_batch = np.ndim(cast(list[int], rows[0]["input_ids"])) == 2  # without `batched=True`
+    arrays = {}
+    for name in names:
+        values = [np.asarray(row[name])[0] if is_single_batch else np.asarray(row[name]) for row in rows]
+        if name not in _TOKEN_INPUTS:
+            arrays[name] = np.stack(values)
+            continue
+        fill_value = {"labels": IGNORE_INDEX, "attention_mask": 0, "review_mask": 0}.get(name, pad_token_id)
+        padded = np.full((len(rows), *values[0].shape[:-1], max(value.shape[-1] for value in values)), fill_value)
+        for target, value in zip(padded, values, strict=True):
+            target[..., : value.shape[-1]] = value
+        if name.endswith("_mask"):
+            width = arrays["input_ids"].shape[-1]
+        else:
+            width = np.nonzero(padded != fill_value)[-1].max(initial=0) + 1
+        arrays[name] = padded[..., :width]
+    return _convert_to_tensors(**arrays)
+
+
 def _pad_rows(rows: Sequence[bytes], fill_value: int) -> tuple[np.ndarray, np.ndarray]:
-    """The token ids (rows, at least one column), and the mask of those that are not padding."""
+    """Returns the token ids (rows, at least one column), and the mask of those that are not padding."""
     lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // TOKEN_SIZE
     mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
     padded = np.full(mask.shape, fill_value, np.int64)

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Hashable, Mapping
 
-from .reviews import _compute_bytes_digest
+from .reviews import compute_bytes_digest
 
 # Different customers write "Works great" independently, so a text of fewer bytes does not identify a review.
 MIN_IDENTIFYING_LENGTH = 50
@@ -32,7 +32,7 @@ def _fold_non_ascii(text: str) -> bytes:
 def compute_copy_digest(text: str) -> int:
     """A digest that ignores letter case, punctuation, spaces and invisible characters. Models store these digests."""
     letters = _fold_non_ascii(text).translate(_LOWER_CASE_AND_SPACES, _ASCII_SEPARATORS)
-    return _compute_bytes_digest(letters or text.encode())
+    return compute_bytes_digest(letters or text.encode())
 
 
 def normalize_words(text: str) -> bytes:

@@ -1,7 +1,4 @@
-"""The `Review` type, its normalisation, and the selection of histories.
-
-Training, the commands and a checkpoint's own processor all apply these functions.
-"""
+"""The types of a review and of a prediction, and the digests of their values."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -42,6 +39,8 @@ class Prediction(TypedDict):
     confidence: NotRequired[float | None]
     rating_used: NotRequired[bool]
     alternatives: NotRequired[list[str]]
+    summary_score: NotRequired[float | None]
+    alternative_scores: NotRequired[list[float | None]]
     attention: NotRequired[dict[str, list[dict[str, object]]]]
     balanced_rating: NotRequired[int | None]
 
@@ -62,20 +61,20 @@ EPOCH = datetime(1970, 1, 1)
 
 
 def compute_digest(text: str) -> int:
-    """A signed 64-bit digest that is identical on every machine and in every release."""
-    return _compute_bytes_digest(text.encode())
+    """Computes a signed 64-bit digest of `text`, which is identical on every machine and in every release."""
+    return compute_bytes_digest(text.encode())
 
 
-def _compute_bytes_digest(content: bytes) -> int:
+def compute_bytes_digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big", signed=True)
 
 
 def compute_id_digest(value: str | None) -> int:
-    """The digest of a clean id, or 0 for None."""
+    """Computes the digest of a clean id, or 0 for None."""
     return 0 if value is None else compute_digest(value)
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """As `itertools.batched` of Python 3.12, but with lists."""
+    """Groups `items` into lists of `size`, as `itertools.batched` of Python 3.12 does into tuples."""
     iterator = iter(items)
     return iter(lambda: list(islice(iterator, size)), [])

@@ -1,20 +1,20 @@
-"""The choice among a beam search's summaries. docs/model.md has the formula.
+"""The built-in summary scorer. docs/model.md has its formula.
 
-Every function here has static shapes and reads no value on the host, so it can be part of a CUDA graph.
+The penalties have static shapes and read no value on the host, so they can be part of a CUDA graph.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .configuration_hhrrs import HHRRSConfig
+from .scoring import Candidates, Context, Scores, SummaryScorer, find_duplicates
 from .scoring_statistics import SummaryStatistics, look_up
 
-# Subtracted from the score of a summary whose words a better one has too, which ranks it below all others.
-DUPLICATE_PENALTY = 1e4
 _MAX_BORROWED_NAME_COUNT = 16
 # A name that is in at least this many of a customer's summaries, and this fraction of them, is their signature.
 _SIGNATURE_COUNT, _SIGNATURE_FRACTION = 3, 1 / 3
@@ -45,8 +45,8 @@ class SummaryFeatures(NamedTuple):
     penalty: Tensor  # from `compute_penalties`
 
 
-def compute_rating_targets(config: HHRRSConfig, encoded: Mapping[str, Tensor], rating_labels: Tensor | None) -> Tensor:
-    """How low and how high each review's rating is, each from 0 to 1: (batch, 2).
+def compute_rating_targets(config: HHRRSConfig, encoded: Context, rating_labels: Tensor | None) -> Tensor:
+    """Computes how low and how high each review's rating is, each from 0 to 1: (batch, 2).
 
     Args:
         encoded: The encoder's output, with the predicted `rating_logits` where the model has the rating task.
@@ -64,13 +64,13 @@ def compute_rating_targets(config: HHRRSConfig, encoded: Mapping[str, Tensor], r
     return torch.where(rating_labels[:, None] >= 0, targets_by_rating[rating_labels.clamp(min=0)], targets)
 
 
-def find_borrowed_names(statistics: SummaryStatistics, context: Mapping[str, Tensor]) -> Tensor:
-    """The hashes (batch, names) of the names that only the customer's earlier summaries hold, padded with -1.
+def find_borrowed_names(statistics: SummaryStatistics, context: Context) -> Tensor:
+    """Finds the hashes (batch, names) of the names that only the customer's earlier summaries hold, padded with -1.
 
     Such a name belongs to another product, unless it is the customer's signature.
     """
     if "summaries" not in context or not statistics.config.customer_graph:
-        return context["rating_targets"].new_zeros(len(context["rating_targets"]), 0, dtype=torch.long)
+        return context["memory_mask"].new_zeros(len(context["memory_mask"]), 0, dtype=torch.long)
     token_ids = context["summaries"]
     word_hashes = statistics.compute_word_hashes(token_ids)
     hashes, supported_hashes = word_hashes[:, 0], word_hashes[:, 1:].flatten(1)
@@ -87,8 +87,8 @@ def find_borrowed_names(statistics: SummaryStatistics, context: Mapping[str, Ten
     return torch.where(is_borrowed, hashes, -1).topk(min(_MAX_BORROWED_NAME_COUNT, hashes.shape[1])).values
 
 
-def compute_penalties(statistics: SummaryStatistics, context: Mapping[str, Tensor], summaries: Tensor) -> Tensor:
-    """The penalty (batch, summaries) for a polarity that contradicts the rating, repeated words and borrowed names.
+def compute_penalties(statistics: SummaryStatistics, context: Context, summaries: Tensor) -> Tensor:
+    """Computes the penalty (batch, summaries) for contradicting the rating, repeated words and borrowed names.
 
     Args:
         context: `rating_targets` and `borrowed_names`.
@@ -108,8 +108,8 @@ def compute_penalties(statistics: SummaryStatistics, context: Mapping[str, Tenso
     )
 
 
-def compute_genericity(statistics: SummaryStatistics, context: Mapping[str, Tensor], summaries: Tensor) -> Tensor:
-    """How probable each summary (batch, summaries) is for any review, on a log scale; 0 for the customer's own."""
+def compute_genericity(statistics: SummaryStatistics, context: Context, summaries: Tensor) -> Tensor:
+    """Computes how probable each of `summaries` is for any review, on a log scale. It is 0 for the customer's own."""
     genericity = nn.functional.softplus(statistics.compute_log_prob(summaries) - math.log(_SPECIFIC_PROBABILITY))
     if "summaries" not in context or not statistics.config.customer_graph:
         return genericity
@@ -120,64 +120,32 @@ def compute_genericity(statistics: SummaryStatistics, context: Mapping[str, Tens
     return genericity.masked_fill(is_habit, 0)
 
 
-def find_duplicates(keys: Tensor) -> Tensor:
-    """The mask of the `keys` that also occur earlier in their last dimension."""
-    return (keys[..., :, None] == keys[..., None, :]).tril(-1).any(-1)
-
-
-def weigh_candidates(beam_scores: Tensor, log_probs: Tensor) -> Tensor:
-    """The probability (batch, beams * candidates) of each beam's candidate tokens, averaged over the beams.
-
-    Args:
-        beam_scores: (batch, beams).
-        log_probs: (batch, beams, candidates).
-    """
-    return (beam_scores.softmax(-1)[..., None] * log_probs.exp()).flatten(1)
-
-
-class SearchResult(NamedTuple):
-    """What a beam search leaves for the reranker."""
-
-    summaries: Tensor  # (batch, summaries, tokens), padded
-    pad_token_id: int
-    prompt_length: int  # the number of leading tokens that were given or forced
-    scores: Tensor  # (batch, summaries), -inf in an empty slot
-    candidate_ids: Tensor  # (batch, steps, candidates), the most probable tokens at each step
-    candidate_probs: Tensor  # the same shape, from `weigh_candidates`
-
-
 def compute_features(
-    config: HHRRSConfig,
-    statistics: SummaryStatistics | None,
-    context: Mapping[str, Tensor],
-    result: SearchResult,
-    special_token_ids: Sequence[int],
+    config: HHRRSConfig, statistics: SummaryStatistics | None, context: Context, candidates: Candidates
 ) -> SummaryFeatures:
-    """Without `statistics`, each token is a word of its own, and no summary has a penalty."""
-    summaries = result.summaries[..., result.prompt_length :]
-    is_token = summaries != result.pad_token_id
-    is_word = is_token
-    for token_id in special_token_ids:
-        is_word = is_word & (summaries != token_id)
-    word_ids, candidate_ids, review_ids = summaries, result.candidate_ids, context.get("review_ids")
-    word_frequency = genericity = penalty = review_length = torch.zeros_like(result.scores)
+    """Computes the features of `candidates`. Without `statistics`, each token is a word, and there is no penalty."""
+    summaries = candidates.token_ids[..., candidates.prompt_length :]
+    is_token = summaries != config.pad_token_id
+    is_word = is_token & (summaries != config.bos_token_id) & (summaries != config.eos_token_id)
+    word_ids, step_ids, review_ids = summaries, candidates.step_token_ids, context.get("review_ids")
+    word_frequency = genericity = penalty = review_length = torch.zeros_like(candidates.log_probs)
     if review_ids is not None:
         review_length = review_length + (review_ids != config.pad_token_id).sum(-1, keepdim=True)
     if statistics is not None:
-        word_ids, candidate_ids = statistics.word_ids[summaries], statistics.word_ids[candidate_ids]
+        word_ids, step_ids = statistics.word_ids[summaries], statistics.word_ids[step_ids]
         review_ids = None if review_ids is None else statistics.word_ids[review_ids]
         is_word = word_ids > 0
         word_counts = torch.where(is_word, statistics.word_counts[word_ids], 0).sum(-1)
         word_frequency = word_counts / (is_word.sum(-1) * statistics.word_counts[0]).clamp(min=1)
         genericity = compute_genericity(statistics, context, summaries)
-        penalty = compute_penalties(statistics, context, result.summaries)
+        penalty = compute_penalties(statistics, context, candidates.token_ids)
 
-    steps = torch.arange(candidate_ids.shape[1], device=summaries.device)
+    steps = torch.arange(step_ids.shape[1], device=summaries.device)
     is_counted = steps < is_token.sum(-1).amax(-1, keepdim=True)
     step_weights = torch.where(is_counted, (steps * math.log(_STEP_DECAY)).exp(), 0)
-    weighted_probs = torch.where(is_counted[..., None], result.candidate_probs * step_weights[..., None], 0)
+    weighted_probs = torch.where(is_counted[..., None], candidates.step_probs * step_weights[..., None], 0)
     word_probs = weighted_probs.new_zeros(len(summaries), config.vocab_size)
-    word_probs.scatter_add_(1, candidate_ids.flatten(1), weighted_probs.flatten(1))
+    word_probs.scatter_add_(1, step_ids.flatten(1), weighted_probs.flatten(1))
     is_in_review = torch.zeros_like(is_word)
     if review_ids is not None:
         is_in_review = _gather_words(
@@ -189,7 +157,7 @@ def compute_features(
     is_new_word, length = is_word & ~find_duplicates(word_ids), is_word.sum(-1)
     return SummaryFeatures(
         expected_f1=2 * torch.where(is_new_word, matches, 0).sum(-1) / (length + _TYPICAL_LENGTH),
-        score=result.scores,
+        score=candidates.log_probs,
         review_fraction=(is_in_review & is_new_word).sum(-1) / length.clamp(min=1),
         log_length=length.log1p(),
         log_review_length=review_length.log1p(),
@@ -199,25 +167,49 @@ def compute_features(
     )
 
 
-def rank_summaries(statistics: SummaryStatistics | None, summaries: Tensor, features: SummaryFeatures) -> Tensor:
-    """The indices (batch, summaries) of the `summaries`, best first. With `statistics`, duplicates come last."""
+def compute_utility(config: HHRRSConfig, features: SummaryFeatures) -> Tensor:
+    """Combines `features` into the value (batch, summaries) by which the summaries are ranked."""
     utility = features.expected_f1 + _SCORE_WEIGHT * features.score
-    if statistics is not None:
-        utility = utility - statistics.config.genericity_weight * features.genericity
-        utility = utility - _PENALTY_WEIGHT * features.penalty
-    utility, order = utility.sort(dim=1, descending=True, stable=True)
-    if statistics is None:
-        return order
-    is_duplicate = find_duplicates(statistics.compute_text_hashes(summaries).gather(1, order))
-    return order.gather(1, (utility - DUPLICATE_PENALTY * is_duplicate).argsort(dim=1, descending=True, stable=True))
+    return utility - config.genericity_weight * features.genericity - _PENALTY_WEIGHT * features.penalty
+
+
+@dataclass
+class ConsensusScorer(SummaryScorer):
+    """Prefers the summary whose words the search finds probable. With `statistics`, it also guides the search."""
+
+    config: HHRRSConfig
+    statistics: SummaryStatistics | None
+
+    def __post_init__(self) -> None:
+        self.is_guiding = self.can_use_rating = self.statistics is not None
+
+    def create_context(self, encoded: Context, rating_labels: Tensor | None) -> dict[str, Tensor]:
+        if self.statistics is None:
+            return {}
+        return {
+            "rating_targets": compute_rating_targets(self.config, encoded, rating_labels),
+            "borrowed_names": find_borrowed_names(self.statistics, encoded),
+        }
+
+    def score(self, candidates: Candidates, context: Context) -> Scores:
+        features = compute_features(self.config, self.statistics, context, candidates)
+        return Scores(compute_utility(self.config, features), torch.stack(features, dim=-1))
+
+    def compute_penalties(self, token_ids: Tensor, context: Context) -> Tensor:
+        assert self.statistics is not None
+        return compute_penalties(self.statistics, context, token_ids)
+
+    def compute_keys(self, token_ids: Tensor) -> Tensor:
+        assert self.statistics is not None
+        return self.statistics.compute_text_hashes(token_ids)
 
 
 def compute_confidence(weights: Sequence[float], features: Tensor) -> Tensor:
-    """The expected ROUGE-1 from the stacked `SummaryFeatures` (..., features). `weights` end with the intercept."""
+    """Computes the expected ROUGE-1 from a scorer's `features` (..., features). `weights` end with the intercept."""
     coefficients = features.new_tensor(weights)
     return ((features * coefficients[:-1]).sum(-1) + coefficients[-1]).sigmoid()
 
 
 def _gather_words(values: Tensor, word_ids: Tensor) -> Tensor:
-    """`values` (batch, vocabulary) at `word_ids` (batch, ...)."""
+    """Gathers `values` (batch, vocabulary) at `word_ids` (batch, ...)."""
     return values.gather(1, word_ids.flatten(1)).view_as(word_ids)

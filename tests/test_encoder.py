@@ -62,7 +62,7 @@ def test_first_token_pooling_computes_only_that_token_in_the_last_layer(bart, at
     encoder = model.get_encoder()
     token_counts = record_token_counts(encoder.layers[-1].fc1)
     inputs = model.processor(["amp cable", second_text])
-    actual = encoder._encode_histories(inputs.input_ids)
+    actual = encoder.encode_texts(inputs.input_ids)
     assert sum(token_counts) == len(actual)
     expected = encoder(inputs.input_ids, inputs.attention_mask).last_hidden_state[:, 0]
     torch.testing.assert_close(actual, expected)

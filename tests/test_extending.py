@@ -1,5 +1,7 @@
 """Runs the examples of docs/extending.md, with the tiny BART in place of bart-base."""
 
+import ast
+import importlib
 import re
 import runpy
 import shutil
@@ -16,8 +18,18 @@ from support.factories import (
     generate_reviews,
     run_without_project,
 )
+from support.model_outputs import compute_logits, generate_unlabelled_reviews
+from torch_geometric.nn import RGCNConv
 
-from modeling_hhrrs import HHRRSForConditionalGeneration
+from modeling_hhrrs import (
+    HHRRSForConditionalGeneration,
+    HHRRSPipeline,
+    HHRRSProcessor,
+    ReviewGraphs,
+    ReviewTable,
+    UserInputError,
+)
+from modeling_hhrrs.history_graph import build_adjacency
 
 # Each example starts with its file name as a comment.
 EXAMPLES = dict(re.findall(r"```py\n# (\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S))
@@ -43,14 +55,148 @@ def test_the_training_example_saves_a_model_with_its_settings(examples):
     assert HHRRSForConditionalGeneration.from_pretrained("run").processor.history_size == 4
 
 
-def test_trained_subclasses_reload_in_a_process_without_the_project(examples, tmp_path):
+@pytest.fixture(scope="module")
+def checkpoints(examples):
+    """The directory of each trained subclass, by its name."""
     runpy.run_path("train_subclasses.py")
-    for checkpoint in "penalized", "close-ratings":
-        shutil.move(checkpoint, tmp_path)
-    print_hooks = "    print(list(summarize.model.get_loss_terms())[-1], list(summarize.model.get_edge_types())[-1])"
-    lines = run_without_project(EXAMPLES["predict.py"] + print_hooks, tmp_path).splitlines()
-    assert re.match(r"PenalizedModel \[\{'summary': ", lines[0]) and lines[1] == "negative_entropy rating"
-    assert re.match(r"CloseRatingsModel \[\{'summary': ", lines[2]) and lines[3] == "contrastive close_ratings"
+    return {path.name: path for path in sorted((examples / "runs").iterdir())}
+
+
+def load_with_own_class(checkpoint):
+    (module,) = (name for name, source in EXAMPLES.items() if f"class {checkpoint.name}(" in source)
+    return getattr(importlib.import_module(module.removesuffix(".py")), checkpoint.name).from_pretrained(checkpoint)
+
+
+def test_trained_subclasses_predict_the_same_in_a_process_without_the_project(checkpoints, examples, tmp_path):
+    shutil.copytree(examples / "runs", tmp_path / "runs")
+    reviews = [
+        review | {"time": None, "product_history": generate_reviews(9, seed=1)} for review in generate_reviews(4)
+    ]
+    script = EXAMPLES["predict.py"] + f"    print(summarize({reviews!r}, num_return_sequences=2))"
+    lines = run_without_project(script, tmp_path).splitlines()
+    assert [line.split()[0] for line in lines[::2]] == list(checkpoints) and len(checkpoints) == 6
+    for checkpoint, line in zip(checkpoints.values(), lines[1::2], strict=True):
+        expected = HHRRSPipeline(load_with_own_class(checkpoint), device="cpu")(reviews, num_return_sequences=2)
+        for actual_row, expected_row in zip(ast.literal_eval(line), expected, strict=True):
+            assert actual_row["summary"] == expected_row["summary"]
+            for name in "rating_scores", "alternative_scores":
+                assert actual_row[name] == pytest.approx(expected_row[name], abs=1e-4)
+
+
+def test_evaluate_scores_each_subclass_under_trust_remote_code(checkpoints, cli, data):
+    for checkpoint in checkpoints.values():
+        assert cli("evaluate", checkpoint, data, "--trust_remote_code", "--max_length", 5).json["summaries_scored"]
+
+
+@pytest.fixture
+def similar_history_model(bart, examples):
+    from similar_history_model import SimilarHistoryModel
+
+    return create_model(bart, model_class=SimilarHistoryModel)
+
+
+@pytest.mark.parametrize("source", ["inline", "list", "table"])
+def test_similar_reviews_become_nodes_in_order_of_time(similar_history_model, source):
+    processor = similar_history_model.processor
+    texts = [
+        "amp cable pedal x",
+        "amp y",
+        "amp cable z",
+        *(f"strap {index}" for index in range(20)),
+        "amp cable pedal later",
+    ]
+    history = [{"text": text, "product_id": "p", "time": f"2020-01-{day:02}"} for day, text in enumerate(texts, 1)]
+    review = {"text": "amp cable pedal", "product_id": "p", "time": "2020-01-23"}
+    if source == "inline":
+        review["product_history"] = history
+    else:
+        processor.history = history if source == "list" else ReviewTable(history)
+    inputs = processor(review)
+    assert processor.batch_decode(inputs["history_input_ids"][0, 1], skip_special_tokens=True) == texts[:3]
+    order = inputs["history_order"][0, 1]
+    edges = build_adjacency(similar_history_model.config, order, torch.zeros(3), torch.ones(3, dtype=torch.bool))
+    assert edges["time"].triu().nonzero().tolist() == [[0, 1], [1, 2]]
+
+
+def test_a_processor_without_its_models_selector_refuses_to_select(checkpoints):
+    with pytest.raises(UserInputError, match=r"SimilarSelector.*model\.processor"):
+        HHRRSProcessor.from_pretrained(checkpoints["SimilarHistoryModel"])("amp")
+
+
+def test_a_selector_sees_neither_the_summary_nor_the_rating(similar_history_model):
+    processor, seen_labels = similar_history_model.processor, set()
+    processor.selector.select = lambda review, *_: seen_labels.update([review["summary"], review["rating"]]) or [0]
+    processor({"text": "amp", "summary": "good", "rating": 5, "customer_history": ["case"]})
+    assert seen_labels == {None}
+
+
+@pytest.mark.parametrize("indices", [[-1], [20], range(17)])
+def test_a_selection_out_of_range_is_refused_by_name(similar_history_model, indices):
+    similar_history_model.processor.selector.select = lambda *_: indices
+    with pytest.raises(ValueError, match=r"SimilarSelector\.select must return at most 16 indices from 0 to 19"):
+        similar_history_model.processor({"text": "amp", "customer_history": list(map(str, range(20)))})
+
+
+def test_a_gat_replaces_the_rgcn_and_reads_only_its_own_graph(checkpoints):
+    model = load_with_own_class(checkpoints["GATModel"])
+    assert not any(".relations." in name for name in model.state_dict())
+    model.processor.history = generate_reviews(60)
+    reviews = generate_unlabelled_reviews(5)
+    expected = torch.cat([compute_logits(model, [review]) for review in reviews])
+    torch.testing.assert_close(compute_logits(model, reviews), expected, atol=1e-4, rtol=1e-4)
+
+
+def create_subclass(layer_class):
+    def create_history_reader(self):
+        return ReviewGraphs(self.config, self.get_edge_types(), layer_class)
+
+    return type("LayerModel", (HHRRSForConditionalGeneration,), {"create_history_reader": create_history_reader})
+
+
+def test_another_librarys_layer_is_initialised_once_and_runs_with_static_shapes(bart, tmp_path, monkeypatch):
+    model_class = create_subclass(lambda size, num_relations: RGCNConv(size, size, num_relations))
+    torch.use_deterministic_algorithms(True)  # turns uninitialised memory into NaN
+    try:
+        model = create_model(bart, model_class=model_class).eval()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    model.save_pretrained(tmp_path)
+    assert_same_weights(model_class.from_pretrained(tmp_path), model)
+    model.processor.history = generate_reviews(60)
+    inputs = model.processor(generate_reviews(4))
+    expected = model(**inputs).rating_logits
+    monkeypatch.setattr("modeling_hhrrs.history_graph.can_read_values", lambda tensor: False)
+    torch.testing.assert_close(model(**inputs).rating_logits, expected)
+
+
+def test_a_parameter_that_nothing_would_initialise_is_refused(bart):
+    class ScaleLayer(torch.nn.Module):
+        def __init__(self, size, num_relations):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(size))
+
+    with pytest.raises(UserInputError, match="ScaleLayer has parameters of its own"):
+        create_model(bart, model_class=create_subclass(ScaleLayer))
+
+
+def test_a_custom_rating_head_gives_the_rating(checkpoints):
+    model = load_with_own_class(checkpoints["MaxPoolingModel"])
+    model.get_encoder().sentiment.classifier.classifier.bias.data[1] = 100
+    assert HHRRSPipeline(model, device="cpu")("superb amp")[0]["rating"] == 2
+
+
+def test_a_custom_scorer_orders_the_beams_of_a_trained_model(examples, trained):
+    from extractive_model import ExtractiveModel
+
+    model = ExtractiveModel.from_pretrained(trained)
+    inputs = model.processor(generate_reviews(12))
+    ranked, plain = (
+        model.generate(**inputs, num_return_sequences=4, consensus=consensus).unflatten(0, (-1, 4)).tolist()
+        for consensus in (True, False)
+    )
+    assert ranked != plain and list(map(sorted, ranked)) == list(map(sorted, plain))
+    (prediction,) = HHRRSPipeline(model, device="cpu")({"text": "amp", "rating": 1})
+    assert prediction["confidence"] is None and not prediction["rating_used"]
 
 
 def train_one_step(bart, directory, model_class, batch_size):

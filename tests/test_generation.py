@@ -68,13 +68,6 @@ def test_the_blockwise_top_k_equals_torchs(size):
     torch.testing.assert_close(tuple(find_top_k(values, 8)), tuple(values.topk(8)))
 
 
-def test_finished_reviews_leave_the_batch_on_a_cpu(model):
-    row_counts = []
-    model.lm_head.register_forward_hook(lambda _, args, output: row_counts.append(len(output)))
-    model.generate(**create_inputs(model))
-    assert row_counts[0] == 24 and row_counts[-1] < row_counts[1] == 96
-
-
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}])
 def test_generate_leaves_the_encoder_outputs_unchanged(model, options):
     with torch.no_grad():

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import pipeline
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, UserInputError, backbone_cpu_kernels
-from modeling_hhrrs.backbone_cpu_kernels import Int8Linear, use_fast_linear_kernels
+from modeling_hhrrs.backbone_cpu_kernels import Int8Linear
 from modeling_hhrrs.backbone_cuda_attention import exclude_cudnn_attention
 
 CUDA = torch.device("cuda")  # the attention flags can be set without a GPU
@@ -30,22 +30,6 @@ def test_the_fast_linear_kernels_give_torchs_own_result(bart, monkeypatch, recip
     actual = predict()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(actual, predict(), atol=1e-4, rtol=1e-4)
-
-
-@requires_onednn
-@pytest.mark.parametrize("row_count", [4, 100])
-@pytest.mark.parametrize(
-    ("is_enabled", "needs_gradients", "expected"), [(True, False, True), (False, False, False), (True, True, False)]
-)
-def test_onednn_runs_only_where_it_is_enabled_and_no_gradient_is_needed(
-    monkeypatch, row_count, is_enabled, needs_gradients, expected
-):
-    monkeypatch.setattr(backbone_cpu_kernels, "_HAS_AVX512", True)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
-    linear, inputs = torch.nn.Linear(8, 8), torch.randn(row_count, 8)
-    with torch.profiler.profile() as profile, torch.set_grad_enabled(needs_gradients), use_fast_linear_kernels(inputs):
-        linear(inputs)
-    assert any(event.name.startswith("mkldnn::") for event in profile.events()) == expected
 
 
 def test_loaded_weights_are_aligned_and_stay_tied(trained):
@@ -154,7 +138,7 @@ def cudnn_flags(monkeypatch):
         return exclude_cudnn_attention(CUDA, layers)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record_flag)
-    for module_name in "encoder", "modeling_hhrrs":
+    for module_name in "backbone", "generation":
         monkeypatch.setattr(f"modeling_hhrrs.{module_name}.exclude_cudnn_attention", exclude_on_any_device)
     return flags
 

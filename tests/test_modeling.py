@@ -111,7 +111,7 @@ def test_the_cache_does_not_change_the_generated_tokens(bart, options):
 def test_generation_encodes_each_review_once(bart, use_cache):
     model = create_randomized_model(bart)
     encoded_rows = []
-    model.get_encoder().graphs.register_forward_hook(lambda module, args, output: encoded_rows.extend(args[0]))
+    model.get_encoder().graphs.register_forward_hook(lambda module, args, output: encoded_rows.extend(output.nodes))
     model.generate(**model.processor(generate_reviews(4)), use_cache=use_cache, max_length=10)
     assert len(encoded_rows) == 4
 

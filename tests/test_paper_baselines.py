@@ -14,9 +14,13 @@ from support.factories import (
 from transformers import AutoModel
 
 from modeling_hhrrs import HHRRSConfig, HHRRSPipeline, UserInputError
+from modeling_hhrrs.encoder_output import HHRRSEncoderOutput
 from modeling_hhrrs.history_memory import MemoryNetwork
-from modeling_hhrrs.losses import LossInputs, compute_inconsistency_loss
-from modeling_hhrrs.rating_heads import JointRatingHead, SummaryViewHead
+from modeling_hhrrs.history_readers import HistoryInputs
+from modeling_hhrrs.losses import LossInputs
+from modeling_hhrrs.rating_head_dual_view import SummaryViewHead, compute_inconsistency_loss
+from modeling_hhrrs.rating_head_joint import JointRatingHead
+from modeling_hhrrs.rating_heads import SummaryStates
 from modeling_hhrrs.reviews import compute_id_digest
 
 # Layer normalisation leaves these unchanged. They are orthogonal, and each has the squared norm 4, so that its scaled
@@ -47,7 +51,8 @@ def test_the_summary_view_matches_a_hand_computed_case():
     head = create_module(SummaryViewHead, weights)
     # The first hop's scores are (log 3, 0), so g = 3/4 A + 1/4 B. The second hop's are log 4 * 2 * (3/4, 1/4), which
     # differ by log 4. C is padding.
-    assert_close(head(stack_row(A, 5 * B, C), torch.tensor([[True, True, False]]))[0], 4 / 5 * A + 1 / 5 * B)
+    summary = SummaryStates(stack_row(A, 5 * B, C), torch.tensor([[True, True, False]]))
+    assert_close(head(None, summary)[0], 4 / 5 * A + 1 / 5 * B)
 
 
 def test_the_inconsistency_loss_is_the_divergence_of_the_summary_view_from_the_source_view():
@@ -68,7 +73,8 @@ def test_the_joint_head_matches_a_hand_computed_case():
     weights = {"query.weight": IDENTITY * math.log(3) / 2, "view.weight": torch.cat([-IDENTITY, ZEROS], dim=1)}
     head = create_module(JointRatingHead, weights)
     mask = torch.tensor([[True, True, False]])
-    actual = head(stack_row(A, C), mask[:, 1:], memory=stack_row(A, B, -A), memory_mask=mask)
+    encoded = HHRRSEncoderOutput(last_hidden_state=stack_row(A, B, -A), memory_mask=mask)
+    actual = head(encoded, SummaryStates(stack_row(A, C), mask[:, 1:]))
     # The step A has the scores (log 3, 0), so its context is 3/4 A + 1/4 B = (1, 1/2, -1/2, -1). Its view is
     # tanh(-context) / 0.630 = (-1.209, -0.734, 0.734, 1.209). The maximum with A and B is (1, 1, 1, 1.209).
     assert_close(actual[0], torch.tensor([-1.0, -1, -1, 3]) / math.sqrt(3))
@@ -102,14 +108,19 @@ def test_the_memory_network_matches_a_hand_computed_case():
         "ids.product.weight": torch.tensor([[0.5]]),
         "projections.product.weight": A[:, None],
     }
-    memory = create_module(MemoryNetwork, weights)
-    actual = memory(
-        A[None],
+    memory = create_module(MemoryNetwork, weights, customer_embedding=True)
+    vectors_by_token = torch.stack([A, A, C, -C])  # token 1 is padding
+    histories = HistoryInputs(
         text_vectors=torch.stack([stack_row(A, A), stack_row(B, A)], dim=1),
-        summary_vectors=torch.stack([stack_row(C, A), stack_row(-C, A)], dim=1),
+        ratings=None,
+        order=None,
         mask=torch.tensor([[[True, False], [True, False]]]),
         id_digests=torch.zeros(1, 2, dtype=torch.long),
+        summary_ids=torch.tensor([[[[2], [1]], [[3], [1]]]]),
+        review_ids=torch.tensor([[0]]),
+        encode_texts=lambda token_ids: vectors_by_token[token_ids[..., 0]],
     )
+    actual = memory(histories)
     # The first hop's scores are (2, 0), so r = (2 * first_weight - 1) C, and the next query is A + (1 + log 3 / 2) B.
     # Its scores are (2, 2 + log 3). The product's node is 0.5 * sqrt(4) * A.
     assert_close(actual.read_weights[0], [[1 / 4, 0], [3 / 4, 0]])

@@ -6,15 +6,16 @@ from transformers import LogitsProcessorList
 from modeling_hhrrs import HHRRSConfig, HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable, UserInputError
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.review_copies import normalize_words
+from modeling_hhrrs.scoring import Candidates, rank_candidates
 from modeling_hhrrs.scoring_consensus import (
-    SearchResult,
+    ConsensusScorer,
     SummaryFeatures,
     compute_features,
     compute_genericity,
     compute_penalties,
     compute_rating_targets,
+    compute_utility,
     find_borrowed_names,
-    rank_summaries,
 )
 from modeling_hhrrs.training.fitting import fit_to_reviews
 
@@ -29,17 +30,16 @@ from modeling_hhrrs.training.fitting import fit_to_reviews
     ],
 )
 def test_consensus_order(summaries, scores, review, expected):
-    result = SearchResult(
-        summaries=torch.tensor([[[*summary, 2, 1][:3] for summary in summaries]]),
-        pad_token_id=1,
+    candidates = Candidates(
+        token_ids=torch.tensor([[[*summary, 2, 1][:3] for summary in summaries]]),
+        log_probs=torch.tensor([scores], dtype=torch.float),
         prompt_length=0,
-        scores=torch.tensor([scores], dtype=torch.float),
-        candidate_ids=torch.tensor([[[10, 11, 12]]]),
-        candidate_probs=torch.tensor([[[0.5, 0.3, 0.2]]]),
+        step_token_ids=torch.tensor([[[10, 11, 12]]]),
+        step_probs=torch.tensor([[[0.5, 0.3, 0.2]]]),
     )
-    context = {"review_ids": torch.tensor([[0, *review, 2]])}
-    features = compute_features(HHRRSConfig(vocab_size=30), None, context, result, [0, 2])
-    assert rank_summaries(None, result.summaries, features)[0].tolist() == expected
+    scorer = ConsensusScorer(HHRRSConfig(vocab_size=30), None)
+    values = scorer.score(candidates, {"review_ids": torch.tensor([[0, *review, 2]])}).values
+    assert rank_candidates(scorer, candidates, values)[0].tolist() == expected
 
 
 def test_copy_weight_favours_the_word_that_customers_copy(bart):
@@ -49,9 +49,9 @@ def test_copy_weight_favours_the_word_that_customers_copy(bart):
         read_table([{"text": f"poor good {index}", "summary": "good", "customer_id": index + 1} for index in range(5)]),
     )
     summaries, no_candidates = tokenize(model, ["poor", "good"]), torch.zeros(1, 1, 1)
-    result = SearchResult(summaries, 1, 0, torch.zeros(1, 2), no_candidates.long(), no_candidates)
+    candidates = Candidates(summaries, torch.zeros(1, 2), 0, no_candidates.long(), no_candidates)
     context = create_context(model, text="poor good")
-    features = compute_features(model.config, model.summary_statistics, context, result, [0, 2])
+    features = compute_features(model.config, model.summary_statistics, context, candidates)
     assert features.expected_f1[0].tolist() == pytest.approx([2 * (0.1 + 1.5 * rate) / 6 for rate in (0.03, 0.53)])
 
 
@@ -60,8 +60,7 @@ def test_genericity_weight_scales_the_penalty(fitted_model, monkeypatch, weight,
     monkeypatch.setattr(fitted_model.config, "genericity_weight", weight)
     features = SummaryFeatures(*torch.zeros(len(SummaryFeatures._fields), 1, 2))
     features = features._replace(expected_f1=torch.tensor([[0.27, 0.2]]), genericity=torch.tensor([[10.0, 0]]))
-    summaries = tokenize(fitted_model, ["good", "poor"])
-    assert rank_summaries(fitted_model.summary_statistics, summaries, features)[0].tolist() == expected
+    assert compute_utility(fitted_model.config, features)[0].argsort(descending=True).tolist() == expected
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +196,18 @@ def test_use_rating_is_refused_without_statistics(bart):
 def test_alternatives_differ_in_their_words(summarize):
     for prediction in summarize(generate_reviews(20), num_return_sequences=4):
         assert len({normalize_words(summary) for summary in [prediction["summary"], *prediction["alternatives"]]}) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"consensus": False}, {"repetition_penalty": 1.3}])
+def test_alternatives_come_with_their_scores_in_descending_order(summarize, options):
+    for prediction in summarize(generate_reviews(6), num_return_sequences=3, **options):
+        scores = [prediction["summary_score"], *prediction["alternative_scores"]]
+        assert scores == sorted(scores, reverse=True) and len(set(scores)) == 3
+
+
+def test_sampled_alternatives_have_no_scores(summarize):
+    (prediction,) = summarize("amp", do_sample=True, num_beams=1, num_return_sequences=2)
+    assert (prediction["summary_score"], prediction["alternative_scores"]) == (None, [None])
 
 
 def test_a_summary_does_not_depend_on_its_batch(summarize):

@@ -5,11 +5,10 @@ import torch
 from support.factories import BASELINE_RECIPES, create_randomized_model, generate_reviews
 from support.model_outputs import compute_loss_and_gradients
 
-from modeling_hhrrs import backbone_packing, beam_search, encoder, history_graph
+from modeling_hhrrs import backbone, backbone_packing, beam_search, history_graph
 from modeling_hhrrs.backbone_packing import plan_packing
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.generation_options import get_search_settings, resolve_options
-from modeling_hhrrs.scoring_consensus import compute_rating_targets
 from modeling_hhrrs.training.fitting import fit_to_reviews
 
 RECIPES = [None, "paper", "mixed-graph", "no-customer-history", "bart", *BASELINE_RECIPES]
@@ -32,9 +31,12 @@ def searching_model(bart, request):
     return model
 
 
-def get_search_inputs(model, inputs):
-    encoded = model(**inputs).encoder_outputs
-    return {**encoded, "rating_targets": compute_rating_targets(model.config, encoded, None)}
+def prefill_search(model, inputs):
+    """Returns the leading arguments of `decode_one_token`, and the search's state."""
+    encoded, scorer, settings = model(**inputs).encoder_outputs, model.get_scorer(), get_default_settings(model)
+    search_inputs = {**encoded, **scorer.create_context(encoded, None)}
+    arguments = model, scorer, settings
+    return arguments, beam_search.prefill(*arguments, search_inputs, settings.get_cache_size(settings.step_count))
 
 
 def move_to_meta(inputs):
@@ -44,7 +46,7 @@ def move_to_meta(inputs):
 @pytest.fixture
 def force_static_shapes(monkeypatch):
     def patch_modules():
-        for module in encoder, history_graph, backbone_packing, beam_search:
+        for module in backbone, history_graph, backbone_packing, beam_search:
             monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
 
     return patch_modules
@@ -83,12 +85,10 @@ def test_forward_and_backward_run_on_the_meta_device(bart, monkeypatch, recipe, 
 
 @torch.no_grad()
 def test_every_search_step_runs_on_the_meta_device(searching_model):
-    model = searching_model
-    settings, inputs = get_default_settings(model), move_to_meta(create_inputs(model))
-    encoded = get_search_inputs(model.to("meta"), inputs)
-    state = beam_search.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
-    beam_search.decode_one_token(model, state, settings)
-    assert beam_search.select_summaries(model, state, settings)["summaries"].shape == (11, 1, settings.max_length)
+    inputs = move_to_meta(create_inputs(searching_model))
+    arguments, state = prefill_search(searching_model.to("meta"), inputs)
+    beam_search.decode_one_token(*arguments, state)
+    assert all(tensor.is_meta and len(tensor) == 11 for tensor in state.get_results().values())
 
 
 @pytest.mark.parametrize("recipe", [None, "paper"])
@@ -102,21 +102,19 @@ def test_the_loss_compiles_as_one_graph(bart, recipe):
 
 @torch.no_grad()
 def test_the_decoding_step_compiles_as_one_graph_for_all_steps(searching_model):
-    model = searching_model
     torch.compiler.reset()
-    settings, inputs, compiled_graphs = get_default_settings(model), create_inputs(model), []
+    inputs, compiled_graphs = create_inputs(searching_model), []
 
     def record_graph(graph, example_inputs):
         compiled_graphs.append(graph)
         return graph
 
-    decode = torch.compile(beam_search.decode_one_token, fullgraph=True, backend=record_graph)
-    encoded = get_search_inputs(model, inputs)
-    state = beam_search.prefill(model, encoded, settings, settings.get_cache_size(settings.step_count))
-    while not state.is_done.all():
-        decode(model, state, settings)
-    expected = model.generate(**inputs)
-    assert torch.equal(
-        beam_search.select_summaries(model, state, settings)["summaries"][:, 0, : expected.shape[1]], expected
-    )
+    results = []
+    compiled_step = torch.compile(beam_search.decode_one_token, fullgraph=True, backend=record_graph)
+    for decode in compiled_step, beam_search.decode_one_token:
+        arguments, state = prefill_search(searching_model, inputs)
+        while not state.is_done.all():
+            decode(*arguments, state)
+        results.append(state.get_results())
+    torch.testing.assert_close(*results)
     assert len(compiled_graphs) == 1

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 from uuid import uuid4
 
-from ..history_selection import get_timestamp
+from ..history_timelines import get_timestamp
 from ..review_cleaning import normalize_unicode
 from ..review_copies import compute_copy_digest, is_short_text
 from ..reviews import Review, UserInputError, compute_digest

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..history_selection import MAX_COPY_CANDIDATES
+from ..history_timelines import MAX_COPY_CANDIDATES
 from ..review_copies import MIN_IDENTIFYING_LENGTH, get_copy_key, is_repost, normalize_words
 from .tables import get_timestamps
 

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from functools import partial
 from itertools import compress
 from threading import RLock
 from typing import cast
@@ -13,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..history_selection import Entry, create_entry, get_timestamp, select_recent_entries
+from ..history_timelines import ReviewIndex, TimelineEntry, create_entry, find_recent_entries
 from ..review_cleaning import clean_id, clean_review
-from ..review_copies import compute_copy_digest, is_repost, normalize_words
-from ..reviews import COLUMN_FIELDS, ENTITY_TYPES, HISTORY_FIELD, EntityType, Review, UserInputError, compute_digest
+from ..reviews import COLUMN_FIELDS, ENTITY_TYPES, EntityType, Review, UserInputError
 from .identity import (
     Identity,
     compute_customer_key,
@@ -33,7 +31,7 @@ from .stored_review import StoredReview
 from .tables import create_entries, get_review, get_text_mask
 
 
-class ReviewTable:
+class ReviewTable(ReviewIndex):
     """Reviews by customer and by product, each in order of time. Attach it as `processor.history`.
 
     `reviews` is anything that `load_reviews` reads. A review is identified by its `review_id` or else by its customer,
@@ -45,29 +43,19 @@ class ReviewTable:
     """
 
     def __init__(self, reviews: object = ()) -> None:
+        super().__init__()
         self._table = table = read_table(reviews)
         self._lock = RLock()
-        # The texts stay in Arrow, once; a timeline holds row indices.
+        # The texts stay in Arrow, once. `_stored` holds the added rows, and those of `_columns` that have been read.
         self._columns: dict[str, pa.ChunkedArray] = {name: table[name] for name in COLUMN_FIELDS}
-        self._stored: dict[int, Review] = {}  # the added rows, and those of `_columns` that have been read
         self._next_row = len(table)
-        self._timelines: dict[EntityType, dict[str, list[Entry]]] = {
-            entity_type: defaultdict(list) for entity_type in ENTITY_TYPES
-        }
         self._row_mask = get_text_mask(table) & (find_original_rows(table) == np.arange(len(table)))
         self._added_identities: dict[int, Identity] = {}
         self._index: TableIndex | None = None
-
-        entries = list(compress(create_entries(table), self._row_mask.tolist()))
-        for entity_type, timelines in self._timelines.items():
-            for entry in entries:
-                if (entity_id := _get_id(entry, entity_type)) is not None:
-                    timelines[entity_id].append(entry)
-            for timeline in timelines.values():
-                timeline.sort()
+        self._fill_timelines(list(compress(create_entries(table), self._row_mask.tolist())))
 
     def __getstate__(self) -> dict[str, object]:
-        """A snapshot without the lock, which can be neither pickled nor copied."""
+        """Returns a snapshot without the lock, which can be neither pickled nor copied."""
         with self._lock:
             timelines = {
                 entity_type: defaultdict(list, {entity_id: list(timeline) for entity_id, timeline in by_id.items()})
@@ -80,38 +68,23 @@ class ReviewTable:
         vars(self).update(state, _lock=RLock())
 
     def list_ids(self, entity_type: EntityType) -> list[str]:
-        """The ids of every "customer" or "product" that has a review, those with the most reviews first."""
+        """Lists the ids of every "customer" or "product" that has a review, those with the most reviews first."""
         with self._lock:
             timelines = self._timelines[entity_type]
             return sorted(timelines, key=lambda entity_id: -len(timelines[entity_id]))
 
     def reviews_of(self, entity_type: EntityType, entity_id: object) -> list[Review]:
-        """All reviews by a "customer" or of a "product", oldest first."""
+        """Returns all reviews by a "customer" or of a "product", oldest first."""
         with self._lock:
             reviews = [
-                self._get_review(entry[3])
+                self._get_review(entry.row)
                 for entry in self._get_timeline(entity_type, clean_id(entity_id, entity_type))
             ]
         return [cast(Review, dict(review)) for review in reviews]
 
     def attach_histories(self, review: Review, size: int, allow_later: bool = False) -> Review:
-        """A clean review with each history that it lacks filled in from the table."""
-        review = cast(Review, dict(review))
-        # A row of an Arrow table carries its digest.
-        copy_digest = cast(int | None, review.get("copy_digest")) or compute_copy_digest(review["text"])
-        query = create_entry(get_timestamp(review["time"]), 0, copy_digest, 0, *_get_ids(review))
-        is_repost_row = partial(self._is_repost, review["text"])
         with self._lock:
-            stored = self._stored
-            for entity_type, name in HISTORY_FIELD.items():
-                if review.get(name) is None:
-                    timeline = self._get_timeline(entity_type, _get_id(query, entity_type))
-                    entries = select_recent_entries(timeline, query, size, allow_later, is_repost_row)
-                    try:
-                        review[name] = [stored[entry[3]] for entry in entries]
-                    except KeyError:  # a row is read for the first time
-                        review[name] = [self._get_review(entry[3]) for entry in entries]
-        return review
+            return super().attach_histories(review, size, allow_later)
 
     def count_history_lengths(
         self, reviews: pa.Table, entity_type: EntityType, size: int, allow_later: bool = False
@@ -120,15 +93,15 @@ class ReviewTable:
         texts, queries = reviews["text"], create_entries(reviews)
 
         def is_repost_row(row: int) -> bool:
-            return self._is_repost(texts[query[3]].as_py(), row)
+            return self._is_repost(texts[query.row].as_py(), row)
 
         lengths = [0] * len(queries)
         # In the order of the ids, so that a timeline stays in the CPU's cache for all of its queries.
         for query_row in pc.sort_indices(reviews[f"{entity_type}_id"]).to_pylist():
             query = queries[query_row]
             with self._lock:
-                timeline = self._get_timeline(entity_type, _get_id(query, entity_type))
-                lengths[query_row] = len(select_recent_entries(timeline, query, size, allow_later, is_repost_row))
+                timeline = self._get_timeline(entity_type, query.get_id(entity_type))
+                lengths[query_row] = len(find_recent_entries(timeline, query, size, allow_later, is_repost_row))
         return lengths
 
     def add(self, review: Mapping[str, object]) -> None:
@@ -168,9 +141,9 @@ class ReviewTable:
                 self._index.add(row, [identity])
             time = review["time"] or datetime.now(UTC).replace(tzinfo=None)
             self._stored[row] = cast(Review, StoredReview(review | {"time": time}))
-            entry = self._create_entry(row)
+            entry = create_entry(self._get_review(row), row)
             for entity_type in ENTITY_TYPES:
-                if (entity_id := _get_id(entry, entity_type)) is not None:
+                if (entity_id := entry.get_id(entity_type)) is not None:
                     _insert_sorted(self._timelines[entity_type][entity_id], entry)
         return row
 
@@ -183,21 +156,10 @@ class ReviewTable:
 
     # The callers of the methods below hold the lock.
 
-    def _get_timeline(self, entity_type: EntityType, entity_id: str | None) -> list[Entry]:
-        return [] if entity_id is None else self._timelines[entity_type].get(entity_id, [])
-
     def _get_review(self, row: int) -> Review:
         if row not in self._stored:
             self._stored[row] = cast(Review, StoredReview(self._columns, row))
         return self._stored[row]
-
-    def _is_repost(self, text: str, row: int) -> bool:
-        return is_repost(normalize_words(text), normalize_words(self._get_review(row)["text"]))
-
-    def _create_entry(self, row: int) -> Entry:
-        review = self._get_review(row)
-        text_digest, copy_digest = compute_digest(review["text"]), compute_copy_digest(review["text"])
-        return create_entry(get_timestamp(review["time"]), text_digest, copy_digest, row, *_get_ids(review))
 
     def _get_index(self) -> TableIndex:
         if self._index is None:
@@ -227,9 +189,9 @@ class ReviewTable:
         self.insert_row(review)
 
     def _delete_row(self, row: int) -> None:
-        entry = self._create_entry(row)
+        entry = create_entry(self._get_review(row), row)
         for entity_type in ENTITY_TYPES:
-            if (entity_id := _get_id(entry, entity_type)) is not None:
+            if (entity_id := entry.get_id(entity_type)) is not None:
                 timeline = self._timelines[entity_type][entity_id]
                 del timeline[bisect_left(timeline, entry)]
                 if not timeline:
@@ -241,21 +203,13 @@ class ReviewTable:
             self._index.remove(row)
 
 
-def _get_ids(review: Review) -> tuple[str | None, str | None, str | None]:
-    return review["customer_id"], review["product_id"], review.get("review_id")
-
-
-def _get_id(entry: Entry, entity_type: EntityType) -> str | None:
-    return entry[4] if entity_type == "customer" else entry[5]
-
-
-def _insert_sorted(timeline: list[Entry], entry: Entry) -> None:
+def _insert_sorted(timeline: list[TimelineEntry], entry: TimelineEntry) -> None:
     index = bisect_left(timeline, entry)
     timeline[index:index] = [entry]  # one memmove, where `insort` shifts the later entries in a loop
 
 
 def clean_for_storage(review: Mapping[str, object], rating_scale: int | None = None) -> Review:
-    """The standard fields of `review`, cleaned. Raises `UserInputError` unless it can be part of a history."""
+    """Cleans the standard fields of `review`. Raises `UserInputError` unless it can be part of a history."""
     clean = _clean_standard_fields(review, rating_scale)
     if not _can_be_history(clean):
         raise UserInputError("to serve as history, a review needs a text, and a customer_id or a product_id")
@@ -263,7 +217,7 @@ def clean_for_storage(review: Mapping[str, object], rating_scale: int | None = N
 
 
 def clean_query(review: Mapping[str, object], rating_scale: int | None = None) -> Review:
-    """The standard fields of `review`, cleaned. Raises `UserInputError` unless they can name a review."""
+    """Cleans the standard fields of `review`. Raises `UserInputError` unless they can name a review."""
     clean = _clean_standard_fields(review, rating_scale)
     if "review_id" not in clean and not _can_be_history(clean):
         raise UserInputError("a review is named by its review_id, or by its text and its customer_id or product_id")

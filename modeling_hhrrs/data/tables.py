@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..history_selection import UNDATED, Entry, create_entry
+from ..history_timelines import UNDATED, TimelineEntry
 from ..review_copies import compute_copy_digest
 from ..reviews import FIELDS, HISTORY_FIELDS, Review, compute_digest
 
@@ -69,11 +69,13 @@ def get_timestamps(table: pa.Table) -> np.ndarray:
     return np.where(np.isnan(seconds), UNDATED, seconds)
 
 
-def create_entries(table: pa.Table) -> list[Entry]:
-    text_digests, copy_digests = (table[name].to_numpy().tolist() for name in ("text_digest", "copy_digest"))
+def create_entries(table: pa.Table) -> list[TimelineEntry]:
+    """Creates the result of `create_entry` for each row of `table`, from the digests that it holds."""
+    timestamps, rows = get_timestamps(table), np.arange(len(table))
+    tie_breaks = np.where(timestamps == UNDATED, rows, table["text_digest"].to_numpy())
+    numbers = (column.tolist() for column in (timestamps, tie_breaks, table["copy_digest"].to_numpy(), rows))
     ids = (list_ids(table, entity_type) for entity_type in ("customer", "product", "review"))
-    timestamps, rows = get_timestamps(table).tolist(), range(len(table))
-    return list(map(create_entry, timestamps, text_digests, copy_digests, rows, *ids))
+    return list(map(TimelineEntry, *numbers, *ids))
 
 
 def get_text_mask(table: pa.Table) -> np.ndarray:

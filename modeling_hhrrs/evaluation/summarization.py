@@ -248,7 +248,7 @@ def _create_output_rows(
 def _get_added_columns(job: SummarizationJob, row: _InputRow, prediction: Prediction) -> dict[str, object]:
     columns = get_prediction_columns(prediction)
     if (job.num_return_sequences or 1) > 1:
-        columns.setdefault("alternatives", [])
+        columns |= {"alternatives": [], "summary_score": None, "alternative_scores": []} | columns
     if job.writes_final_summary:
         is_confident = (prediction.get("confidence") or 0) >= (job.min_confidence or 0)
         is_generated = row.own_summary is None and bool(prediction["summary"]) and is_confident

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
 
-from ..pipeline_hhrrs import HHRRSPipeline, ReviewInput
+from ..pipeline_hhrrs import HHRRSPipeline
+from ..processing_hhrrs import RawReview
 from ..reviews import Prediction, Review, UserInputError
 
 # After a batch, the clients that it answered get this fraction of its duration to send their next request.
@@ -70,7 +71,7 @@ class Batcher:
         self._queue_changed = asyncio.Event()
         self._model_thread = ThreadPoolExecutor(1, "model")
 
-    async def predict(self, reviews: Sequence[ReviewInput], **options: object) -> list[Prediction]:
+    async def predict(self, reviews: Sequence[RawReview], **options: object) -> list[Prediction]:
         """The pipeline's predictions. Cancelling the call drops those of its reviews that are still queued.
 
         Raises:
@@ -113,7 +114,7 @@ class Batcher:
                 ):
                     await self._wait_for_queue_size(expected_size)
 
-    def _preprocess_reviews(self, reviews: Sequence[ReviewInput], options: Mapping[str, object]) -> list[Review]:
+    def _preprocess_reviews(self, reviews: Sequence[RawReview], options: Mapping[str, object]) -> list[Review]:
         """Runs in a worker thread, so that an invalid request fails before it joins a batch."""
         self.pipeline.get_batch_size(**options)  # validates the options
         use_rating = cast(bool | None, options.get("use_rating"))

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.review_table import ReviewTable
 from ..history_graph import build_adjacency
-from ..history_selection import get_timestamp, select_history
+from ..history_timelines import find_inline_history, get_timestamp
 from ..processing_hhrrs import HHRRSProcessor
 from ..review_cleaning import clean_review, clean_time
 from ..reviews import ENTITY_TYPES, HISTORY_FIELD, ID_FIELD, EntityType, Prediction, Review, UserInputError
@@ -133,16 +133,20 @@ def _clean_rows(
     review = review.copy()
     review[HISTORY_FIELD[entity_type]] = list(cleaned.values())
 
-    def select_row_ids(size: int, allow_later: bool = processor.allow_later_reviews) -> set[int]:
-        return set(map(id, select_history(review, entity_type, size, allow_later)))
+    def select_row_ids(allow_later: bool) -> set[int]:
+        return set(map(id, find_inline_history(review, entity_type, sys.maxsize, allow_later)))
 
+    prepared = processor.select_histories(review, None)
     # Each selection relaxes one rule, so the first that lacks a row gives the reason for leaving it out.
     selections = [
-        (select_row_ids(sys.maxsize, allow_later=True), "its text is a copy of the review or of another row"),
-        (select_row_ids(sys.maxsize), "its date is in the future"),
-        (select_row_ids(processor.max_history_size), f"the model reads the latest {processor.max_history_size} rows"),
+        (select_row_ids(allow_later=True), "its text is a copy of the review or of another row"),
+        (select_row_ids(processor.allow_later_reviews), "its date is in the future"),
+        (
+            set(map(id, prepared[HISTORY_FIELD[entity_type]])),
+            f"the model reads the latest {processor.max_history_size} rows",
+        ),
     ]
-    node_ids = select_row_ids(processor.history_size)
+    node_ids = set(map(id, processor.get_graph_reviews(prepared)[ENTITY_TYPES.index(entity_type)]))
 
     statuses: list[RowStatus] = []
     for index, row in enumerate(rows):

@@ -105,6 +105,8 @@ class PredictionResponse(BaseModel):
     confidence: float | None = Field(description="From 0 to 1. Null where the model has no fitted confidence.")
     rating_used: bool = Field(description="Whether the review's own rating chose the summary.")
     alternatives: list[str] = Field(default_factory=list, description="Present with num_return_sequences > 1.")
+    summary_score: float | None = Field(None, description="With `alternatives`: the scorer's value of `summary`.")
+    alternative_scores: list[float | None] = Field(default_factory=list, description="Its value of each alternative.")
 
 
 class StoredResponse(BaseModel):

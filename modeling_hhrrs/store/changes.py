@@ -26,7 +26,7 @@ from ..data.identity import (
 from ..data.identity_index import IdentityIndex, TableIndex
 from ..data.near_copies import find_original_rows
 from ..data.tables import get_review, get_timestamps
-from ..history_selection import UNDATED
+from ..history_timelines import UNDATED
 from ..reviews import EPOCH, Review, compute_digest
 from .migration import find_deleted_rows
 from .records import DigestDeletion, Erasure, Record, ReviewChange

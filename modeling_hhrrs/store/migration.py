@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ..data.identity import create_identity, create_review_id
 from ..data.tables import create_entries
-from ..history_selection import get_timestamp
+from ..history_timelines import get_timestamp
 from ..review_cleaning import clean_time
 from ..review_copies import compute_copy_digest
 from ..reviews import Review, compute_digest, compute_id_digest

@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, set_seed
 
 from ..data.tables import get_validity_mask
-from ..modeling_hhrrs import balance_logits
+from ..rating_heads import balance_logits
 from ..reviews import Prediction, UserInputError
 from ..training.runner import TrainingJob
 

@@ -10,7 +10,8 @@ from torch.utils.data import Dataset, Sampler
 from ..backbone_packing import ModelInputs, plan_packing
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.tables import get_review, get_text_mask, get_validity_mask
-from ..processing_hhrrs import HHRRSProcessor, HistorySource
+from ..history_timelines import HistorySource
+from ..processing_hhrrs import HHRRSProcessor
 from ..review_cleaning import clean_review
 from ..review_collation import Example
 from ..reviews import Review, UserInputError, batched

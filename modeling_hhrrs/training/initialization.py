@@ -4,17 +4,21 @@ from dataclasses import fields
 from os import PathLike, fspath
 from typing import cast
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, MBart50Tokenizer, PreTrainedTokenizerBase
+from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES
 
 from ..checkpoint import create_generation_config
 from ..configuration_hhrrs import SETTINGS, HHRRSConfig
 from ..data.scales import check_scale
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
+from ..review_tokens import adapt_tokenizer
 from ..reviews import UserInputError
 from ..runtime.loading import get_processor, load_weights, read_config
 from .flags import load_recipe
 from .settings import CONFIG_SETTINGS, PROCESSOR_SETTINGS
+
+_SPECIAL_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def initialize_model(
@@ -24,16 +28,18 @@ def initialize_model(
     rating_scale: int | None = None,
     model_class: type[HHRRSForConditionalGeneration] = HHRRSForConditionalGeneration,
     inner_dropout: bool | None = None,
+    language: str | None = None,
     **settings: object,
 ) -> HHRRSForConditionalGeneration:
-    """A model to train, in fp32, with its processor as `model.processor`.
+    """Builds a model to train, in fp32, with its processor as `model.processor`.
 
     Args:
-        model_name_or_path: A BART, which gets the new modules, or a trained HHRRS to fine-tune.
+        model_name_or_path: A BART or an mBART, which gets the new modules, or a trained HHRRS to fine-tune.
         recipe: The name of a recipe, or a YAML file. Only its settings of the model and the processor apply.
         rating_scale: The highest rating. By default 5 or, for a trained model, its own.
         model_class: `HHRRSForConditionalGeneration` or a subclass.
         inner_dropout: Keeps a BART's attention and activation dropout. By default off, unless the recipe sets it.
+        language: The reviews' ISO 639 code, such as "de", which an mBART-50 needs.
         settings: Fields of the config and the processor, such as `history_size=6`. They override the recipe.
     """
     name = fspath(model_name_or_path)
@@ -69,10 +75,10 @@ def initialize_model(
             config_settings["rating_scale"] = rating_scale
         if not inner_dropout:
             config_settings |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
-        config.update(config_settings)
-        model = load_weights(model_class, name, config=config, dtype="float32")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = _load_backbone_tokenizer(name, language or flags.get("language"))
         tokenizer.model_max_length = min(tokenizer.model_max_length, config.max_position_embeddings)
+        config.update(config_settings | {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_IDS})
+        model = load_weights(model_class, name, config=config, dtype="float32")
 
     processor_settings |= _get_ablated_inputs(model.config)
     model.processor = HHRRSProcessor(
@@ -83,8 +89,20 @@ def initialize_model(
     return model
 
 
+def _load_backbone_tokenizer(name: str, language: str | None) -> PreTrainedTokenizerBase:
+    """Loads the tokenizer of the backbone `name`. A multilingual one is set to the first code in `language`."""
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if isinstance(tokenizer, MBart50Tokenizer):
+        tokens = {token.partition("_")[0]: token for token in FAIRSEQ_LANGUAGE_CODES}
+        if (token := tokens.get((language or "").partition(",")[0])) is None:
+            raise UserInputError(f"{name} needs a language, one of {', '.join(sorted(tokens))}, got {language!r}.")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, src_lang=token, tgt_lang=token)
+    adapt_tokenizer(tokenizer)
+    return tokenizer
+
+
 def _get_ablated_inputs(config: HHRRSConfig) -> dict[str, int]:
-    """The processor's settings that must be 0, so that a history without a graph does not reach the model as tokens."""
+    """Returns the processor's settings that must be 0, so that no history without a graph reaches the model."""
     has_history = config.customer_graph or config.product_graph
     is_used = {
         "customer_summaries": config.customer_graph,

@@ -17,7 +17,7 @@ CONFIG_SETTINGS["dropout"] = float  # BART's own field
 PROCESSOR_SETTINGS: dict[str, object] = {
     name: annotation
     for name, annotation in inspect.get_annotations(HHRRSProcessor.__init__).items()
-    if name not in ("tokenizer", "rating_scale", "separate_summaries", "return")
+    if name not in ("tokenizer", "rating_scale", "separate_summaries", "selector_name", "return")
 }
 MODEL_SETTINGS = CONFIG_SETTINGS | PROCESSOR_SETTINGS
 _TRAINING_SETTINGS = (

@@ -76,9 +76,7 @@ def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokeni
     A BPE vocabulary lists frequent tokens first, so a word whose first token is in lower case is not a name.
     """
     token_count = min(len(tokenizer), len(statistics.word_ids))
-    texts = tokenizer.batch_decode(
-        [[index] for index in range(token_count)], skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
+    texts = _decode_vocabulary(tokenizer, token_count)
     first_ids = {"": 0}
     word_ids, token_hashes = [], []
     is_lower_case: dict[str, bool] = {}  # for each word, its first token that begins with a space
@@ -94,6 +92,17 @@ def _index_vocabulary(statistics: SummaryStatistics, tokenizer: PreTrainedTokeni
     statistics.token_hashes[:token_count] = torch.tensor(token_hashes)
     statistics.starts_word[:token_count] = torch.tensor([text.startswith(" ") for text in texts])
     return torch.tensor([_compute_word_hash(word) for word in is_lower_case if is_lower_case[word]], dtype=torch.long)
+
+
+def _decode_vocabulary(tokenizer: PreTrainedTokenizerBase, token_count: int) -> list[str]:
+    """Decodes each of the first `token_count` tokens after a word, since most tokenizers strip a leading space."""
+    prefix_ids = tokenizer("a", add_special_tokens=False)["input_ids"]
+    prefix, *texts = tokenizer.batch_decode(
+        [prefix_ids, *([*prefix_ids, index] for index in range(token_count))],
+        skip_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )
+    return [text.removeprefix(prefix) for text in texts]
 
 
 @cache

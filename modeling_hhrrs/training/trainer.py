@@ -39,8 +39,9 @@ from ..data.review_table import ReviewTable
 from ..data.tables import compute_table_fingerprint
 from ..data.trained_texts import get_trained_mask, read_trained_digests
 from ..generation import check_adapter_type
+from ..history_timelines import HistorySource
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
-from ..processing_hhrrs import HHRRSProcessor, HistorySource
+from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
 from .arguments import HHRRSTrainingArguments
 from .attributes import override_attributes

@@ -100,7 +100,7 @@ def predict_batch(
     if generation_options is not None:
         if generation_options.get("use_rating"):
             raise UserInputError("HHRRSTrainer supports only use_rating=False, got True. Use hhrrs evaluate.")
-        token_ids, features = model.generate(
+        token_ids, features, _ = model.generate(
             encoder_outputs=outputs.encoder_outputs, return_features=True, **generation_options
         )
         if not isinstance(token_ids, Tensor):

@@ -8,7 +8,7 @@ from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.data.splits import Split
 from modeling_hhrrs.data.tables import compute_table_fingerprint, get_review
-from modeling_hhrrs.history_selection import select_history
+from modeling_hhrrs.history_timelines import select_history
 from modeling_hhrrs.review_cleaning import clean_review
 from modeling_hhrrs.reviews import ENTITY_TYPES
 
