@@ -1,10 +1,12 @@
 """`hhrrs study`."""
 
+import argparse
+
 from ..data.read_options import ReadOptions
 from ..data.splits import Split
-from ..study.plan import DATA_FLAGS, Flags, list_studies
+from ..study.plan import DATA_FLAGS, list_studies
 from ..study.runner import StudyJob, run_study
-from ..training.flags import load_recipe
+from ..training.flags import get_flag_parser, load_recipe
 from .flags import DATA_HELP, Parser, create_dataclass
 
 
@@ -22,7 +24,11 @@ def parse_job(argv: list[str]) -> StudyJob:
     parser.add_argument("--split", choices=["validation", "test"], default="test", help="The split to score.")
     parser.add_argument("--max_samples", type=int, help="The maximum number of reviews to score.")
     parser.add_fields(ReadOptions, Split)
-    args, training_argv = parser.parse_known_args(argv)
+    # These values stay strings, as in a study's file and its results. Each run converts and validates its own.
+    override_names = {*get_flag_parser().flag_names, "recipe", "reference"} - {*parser.flag_names, "output_dir"}
+    for name in override_names:
+        parser.add_flag(name, str, argparse.SUPPRESS, nargs="*")
+    args = parser.parse_args(argv)
     if args.domain:
         for name, value in load_recipe(args.domain).items():
             if name in DATA_FLAGS and getattr(args, name, None) is None:
@@ -32,22 +38,7 @@ def parse_job(argv: list[str]) -> StudyJob:
     return create_dataclass(
         StudyJob,
         args,
-        overrides=_group_flags(training_argv, parser),
+        overrides={name: texts for name, texts in vars(args).items() if name in override_names},
         read_options=create_dataclass(ReadOptions, args),
         split_rule=create_dataclass(Split, args),
     )
-
-
-def _group_flags(argv: list[str], parser: Parser) -> Flags:
-    """Each flag's values as strings, which is how a study's file and its results hold them."""
-    flags: Flags = {}
-    for argument in argv:
-        if argument.startswith("--"):
-            name, _, inline_value = argument.removeprefix("--").partition("=")
-            values = [inline_value] if inline_value else []
-            flags[name.replace("-", "_")] = values
-        elif flags:
-            values.append(argument)
-        else:
-            parser.error(f"unrecognized arguments: {argument}")
-    return flags

@@ -1,24 +1,28 @@
-"""The flags of `hhrrs train`, which are also the keys of a recipe: their names, types and defaults."""
+"""The parser of all flags, and the flags of `hhrrs train`, which are also the keys of a recipe."""
 
 import argparse
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields, make_dataclass
 from functools import cache
 from os import PathLike, fspath
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
-from transformers import HfArgumentParser
-from transformers.hf_argparser import DataClassType, string_to_bool
+from transformers.hf_argparser import DataClassType, HfArgumentParser
 
 from ..data.read_options import ReadOptions
 from ..data.scales import parse_rating_scale
 from ..data.splits import Split
 from ..reviews import UserInputError
-from .arguments import HHRRSTrainingArguments
 from .recipes import read_recipe
-from .settings import MODEL_SETTINGS, Keywords
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+    from .settings import Keywords
+
+# The type of the flag for each annotation that `HfArgumentParser` refuses, or whose value it does not let a user omit.
+_FLAG_TYPES: dict[object, type] = {float | int: float, float | int | None: float, bool | None: bool}
 _LANGUAGE_CODE = "[a-z]{2,3}"
 
 
@@ -48,77 +52,101 @@ class JobOptions:
             raise UserInputError(f"max_eval_samples must be >= 0, got {self.max_eval_samples}.")
 
 
-def _list_flag_fields() -> Iterator[tuple[str, object, object]]:
-    """The flags beyond `HHRRSTrainingArguments`, as `make_dataclass` takes them."""
-    for cls in JobOptions, ReadOptions, Split:
-        for option in fields(cls):
-            if "help" in option.metadata:
-                flag_type = parse_rating_scale if option.name == "rating_scale" else option.type
-                yield option.name, flag_type, field(default=option.default, metadata={"help": option.metadata["help"]})
-    for name, setting_type in MODEL_SETTINGS.items():
-        # A config takes an int for a float, but a flag has a single type.
-        flag_type = float if setting_type in (float | int, float | int | None) else setting_type
-        yield name, flag_type, field(default=None, metadata={"help": "A setting of the model; see docs/model.md."})
-
-
 class FlagParser(HfArgumentParser):
-    """Parses only the flags that are given, so that they can override a recipe's, which override the defaults."""
+    """Parses flags that are declared by a type annotation, or by the fields of a dataclass.
 
-    def __init__(self) -> None:
-        self.actions: dict[str, argparse.Action] = {}  # by each spelling of each flag
-        flag_classes = (make_dataclass("Flags", _list_flag_fields()), HHRRSTrainingArguments)
-        super().__init__([DataClassType(flag_class) for flag_class in flag_classes], add_help=False)
+    Such a flag is in the parsed arguments only if it was passed, so that a caller can tell an explicit value from a
+    default, and merge it with a recipe's or a model's.
 
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        action = super().add_argument(*names, **options)
-        self.actions |= {name.removeprefix("--"): action for name in names}
-        if action.default not in (None, "") and action.nargs != 0:
-            action.help = f"{action.help or ''} Default: {action.default}."
-        if action.type is string_to_bool or action.dest == "resume_from_checkpoint":  # the value may be omitted
-            action.nargs, action.const = "?", "true"
-        action.default = argparse.SUPPRESS
-        return action
+    Args:
+        kwargs: The arguments of `argparse.ArgumentParser`.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(formatter_class=argparse.HelpFormatter, allow_abbrev=False, **kwargs)
+        self.flag_names: list[str] = []  # with the `no_` form of each flag that is true by default
+
+    def add_flag(self, name: str, annotation: object, help: str, default: object = None, **options: object) -> None:
+        """Adds `--name`, also spelt with hyphens.
+
+        Args:
+            name: The name in the parsed arguments.
+            annotation: The type of the values.
+            help: The description in `--help`.
+            default: The default that `--help` shows. If it is True, `--no_name` is added too.
+            options: Further arguments of `add_argument`, such as `choices`.
+        """
+        flag_type = parse_rating_scale if name == "rating_scale" else _FLAG_TYPES.get(annotation, annotation)
+        flag_field = field(default=default, metadata={"help": help, **options})
+        action_count = len(self._actions)
+        self._add_dataclass_arguments(DataClassType(make_dataclass("Flag", [(name, flag_type, flag_field)])))
+        new_actions = self._actions[action_count:]
+        if default not in (None, ""):
+            new_actions[0].help = f"{help} Default: {default}."
+        if flag_type is bool:
+            new_actions[0].metavar = "BOOL"
+        for action in new_actions:
+            action.default = argparse.SUPPRESS
+            self.flag_names.append(action.option_strings[0].removeprefix("--"))
+
+    def add_fields(self, *dataclass_types: "type[DataclassInstance]") -> None:
+        """Adds a flag for each field of `dataclass_types` that has a "help" in its metadata.
+
+        A default from an earlier `set_defaults` replaces the field's in `--help`.
+        """
+        for dataclass_type in dataclass_types:
+            annotations = get_type_hints(dataclass_type)
+            for option in fields(dataclass_type):
+                if "help" in option.metadata:
+                    default = self.get_default(option.name) or (None if option.default is MISSING else option.default)
+                    self.add_flag(option.name, annotations[option.name], default=default, **option.metadata)
 
 
 @cache
 def get_flag_parser() -> FlagParser:
-    return FlagParser()
+    """Returns the parser of the flags of `hhrrs train`, which raises `argparse.ArgumentError` for an invalid value."""
+    # These import torch, which `hhrrs prepare` and `hhrrs compare` do not wait for.
+    from .arguments import HHRRSTrainingArguments
+    from .settings import MODEL_SETTINGS
+
+    parser = FlagParser(add_help=False, exit_on_error=False)
+    parser.add_fields(JobOptions, ReadOptions, Split)
+    for name, annotation in MODEL_SETTINGS.items():
+        parser.add_flag(name, annotation, "A setting of the model; see docs/model.md.")
+    parser.add_fields(HHRRSTrainingArguments)
+    resume_action = parser._option_string_actions["--resume_from_checkpoint"]
+    resume_action.nargs, resume_action.const = "?", "true"  # without a path, it means the latest checkpoint
+    return parser
 
 
 def convert_flags(flags: Mapping[str, Sequence[str]], source: str = "The flags") -> dict[str, object]:
-    """Typed values by flag name, from values as they are written in a recipe or on a command line.
+    """Parses the flags of a recipe or a study as `hhrrs train` parses its command line, into typed values by name.
 
     Args:
         flags: Each flag's values, such as `{"learning_rate": ["3e-5"], "bf16": []}`. `data` stands for DATA.
         source: The subject of an error message, such as "The recipe paper".
     """
-    converted: dict[str, object] = {}
+    parser, args = get_flag_parser(), argparse.Namespace()
     for name, texts in flags.items():
         if name == "data" and len(texts) == 1:
-            converted[name] = texts[0]
-        elif (action := get_flag_parser().actions.get(name)) is None:
+            args.data = texts[0]
+            continue
+        if name.replace("-", "_") not in parser.flag_names:
             raise UserInputError(f"{source} sets {name}, which is not a flag of hhrrs train.")
-        else:
-            try:
-                converted[action.dest] = _convert_values(action, texts)
-            except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-                raise UserInputError(f"{source} sets {name} to {' '.join(texts)!r}: {error}.") from None
-    return converted
+        flag = f"--{name.replace('-', '_')}"
+        assignment = f"{source} sets {name} to {' '.join(texts)!r}"
+        try:
+            # After "=", a value may start with a hyphen.
+            _, extra_texts = parser.parse_known_args(
+                [f"{flag}={texts[0]}"] if len(texts) == 1 else [flag, *texts], args
+            )
+        except argparse.ArgumentError as error:
+            raise UserInputError(f"{assignment}: {error.message.rstrip('.')}.") from None
+        if extra_texts:
+            raise UserInputError(f"{assignment}: the flag does not take {len(texts)} values.")
+    return vars(args)
 
 
-def _convert_values(action: argparse.Action, texts: Sequence[str]) -> object:
-    if action.nargs == 0 and not texts:  # such as --no_freeze_embeddings
-        return action.const
-    if action.nargs == "?" and not texts:
-        texts = [action.const]
-    if not texts or action.nargs == 0 or (len(texts) > 1 and action.nargs != "+"):
-        raise ValueError(f"the flag does not take {len(texts)} values")
-    values = [action.type(text) for text in texts] if callable(action.type) else list(texts)
-    if action.choices is not None and values[0] not in action.choices:
-        raise ValueError(f"choose from {', '.join(map(str, action.choices))}")
-    return values if action.nargs == "+" else values[0]
-
-
-def load_recipe(recipe: str | PathLike[str]) -> Keywords:
-    """The typed flags of a named recipe or a YAML file, with those of its `base`."""
+def load_recipe(recipe: str | PathLike[str]) -> "Keywords":
+    """Reads the typed flags of `recipe`, a shipped recipe's name or a YAML file, with those of its `base`."""
     return convert_flags(read_recipe(fspath(recipe)), f"The recipe {fspath(recipe)}")

@@ -15,3 +15,7 @@ def test_other_flags_become_overrides():
 
 def test_data_or_domain_is_required(cli):
     assert "DATA or a --domain" in cli("study", "paper", "--output_dir", "output", fails=True).err
+
+
+def test_a_misspelt_flag_is_refused_by_name(cli):
+    assert "--max_step" in cli("study", "paper", "reviews.csv", "--output_dir", "out", "--max_step", 3, fails=True).err

@@ -25,7 +25,24 @@ def test_a_flag_means_the_same_on_the_command_line_and_in_a_recipe(words, expect
     assert convert_flags({flag.removeprefix("--"): values}) == expected
 
 
-@pytest.mark.parametrize("line", ["learning_rat: 1", "seed: one", "split_by: day", "seed: [1, 2]", "bf16: maybe"])
+@pytest.mark.parametrize("value", ["--bf16", "-x", "text=A B", ""])
+def test_a_value_in_a_recipe_is_never_read_as_a_flag(value):
+    assert convert_flags({"run_name": [value]}) == {"run_name": value}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "learning_rat: 1",
+        "seed: one",
+        "split_by: day",
+        "seed: [1, 2]",
+        "seed: []",
+        "bf16: maybe",
+        "no_freeze_embeddings: true",
+        "help: true",
+    ],
+)
 def test_an_invalid_line_of_a_recipe_is_refused_by_name(tmp_path, line):
     (tmp_path / "recipe.yaml").write_text(line)
     with pytest.raises(UserInputError, match=f"recipe.yaml sets {line.partition(':')[0]}"):
