@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "serve an HTTP API",
     "app": "serve a page and an HTTP API",
     "push": "upload a model to the Hugging Face Hub",
+    "export": "write a model that reads no history as a stock BART checkpoint",
     "demo": "train on a small bundled sample, and show what the model writes",
 }
 _TRAINING_COMMANDS = ("train", "study", "demo")
@@ -58,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _format_user_error(error: Exception, command: str) -> str | None:
-    """The message for an error that the user can correct, or None for a bug."""
+    """Formats an `error` of `command` that the user can correct. Returns None for a bug."""
     if isinstance(error, UserInputError | OSError):
         return str(error)
     if not _is_out_of_memory(error):
