@@ -1,4 +1,8 @@
-"""Incremental parsing of a JSON document, in memory bounded by the length of one review."""
+"""Incremental parsing of a JSON document, in memory bounded by the length of one review.
+
+A large document must give the rows that `json.loads` gives for a small one. ijson does not: it refuses NaN, which
+Python's `json.dump` writes, and its C backend replaces or refuses the lone surrogate of a truncated emoji.
+"""
 
 import json
 import re
@@ -25,7 +29,7 @@ class JsonStream:
         self._discarded_line_count = 0
 
     def peek_character(self) -> str:
-        """The next character after any whitespace, or "" at the end of the document."""
+        """Returns the next character after any whitespace, or "" at the end of the document."""
         while not (match := _NON_WHITESPACE.search(self._buffer, self._offset)):
             self._offset = len(self._buffer)
             if not self._read_chunk():
@@ -55,7 +59,7 @@ class JsonStream:
             yield self.decode_value()
 
     def iterate_keys(self) -> Iterator[str]:
-        """The keys of an object. The caller must consume each key's value before it takes the next key."""
+        """Yields the keys of an object. The caller must consume each key's value before it takes the next key."""
         for _ in self._iterate_items("{", "}"):
             if not isinstance(key := self.decode_value(), str):
                 raise self._create_error("is not valid JSON (Expecting property name)", self._offset)

@@ -125,6 +125,12 @@ def test_a_large_json_document_is_read_completely(tmp_path, wrap):
     assert load_reviews(tmp_path / "a.json").select_columns("text").to_list() == rows
 
 
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", "1e400", "0.1", str(10**30), r'"a\ud83d b"', r'"a\ude00"'])
+def test_streamed_json_has_the_values_of_json_loads(value):
+    document = f"[{value}]"
+    assert repr(list(JsonStream(io.StringIO(document), 100).iterate_array())) == repr(json.loads(document))
+
+
 @pytest.mark.parametrize("ending", ["", ",]", "] []", ' {"text": "b"}]', ', {"text": tru}]'])
 def test_an_error_in_a_large_json_document_names_its_line(tmp_path, ending):
     (tmp_path / "a.json").write_text("[" + ",".join([f'\n{{"text": "{"x" * 4000}"}}'] * 300) + ending)
