@@ -4,7 +4,10 @@ import shutil
 
 import pytest
 
+from modeling_hhrrs import load_reviews
 from modeling_hhrrs.cli import main
+from modeling_hhrrs.data.formats import read_rows
+from modeling_hhrrs.data.read_options import ReadOptions
 
 FAST_GENERATION_FLAGS = ["--max_length", 4, "--num_beams", 1]
 
@@ -52,5 +55,7 @@ def test_an_output_that_would_replace_an_input_is_refused(cli, workspace, comman
 
 @pytest.mark.parametrize("output", ["model/predictions.jsonl", "prepared/predictions.csv"])
 def test_earlier_predictions_beside_an_input_are_replaced(cli, workspace, output):
-    for _ in range(2):
-        cli("evaluate", "model", "prepared", "--output", output, *FAST_GENERATION_FLAGS)
+    for split in "validation", "test":
+        cli("evaluate", "model", "prepared", "--split", split, "--output", output, *FAST_GENERATION_FLAGS)
+        texts = [row["text"] for _, row in read_rows(workspace / output, ReadOptions())]
+        assert sorted(texts) == sorted(load_reviews("prepared", split)["text"])
