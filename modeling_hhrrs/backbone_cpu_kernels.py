@@ -33,12 +33,12 @@ _TRAILER_SIZE = 8
 
 
 def has_onednn() -> bool:
-    """Whether torch has oneDNN, and `torch.backends.mkldnn.enabled` allows it."""
+    """Returns whether torch has oneDNN, and `torch.backends.mkldnn.enabled` allows it."""
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def has_fast_bf16() -> bool:
-    """Whether the hardware computes in bf16. Where it is only emulated, it is many times slower than fp32."""
+    """Returns whether the hardware computes in bf16. Emulated, it is many times slower than fp32."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return not torch.accelerator.is_available() and bool(_CPU_CAPABILITIES.get("avx512_bf16"))
@@ -52,7 +52,7 @@ def align_weights(model: nn.Module) -> None:
 
 
 def use_fast_linear_kernels(inputs: Tensor, few_rows: bool = False) -> AbstractContextManager[object]:
-    """A context in which this thread's fp32 linear layers use faster CPU kernels, where no gradient is needed.
+    """Returns a context in which this thread's fp32 linear layers use faster CPU kernels, if no gradient is needed.
 
     Args:
         inputs: A tensor on the device that will compute.

@@ -42,7 +42,7 @@ _CUDNN_ATTENTION_EXCLUSION = _CudnnAttentionExclusion()
 
 
 def exclude_cudnn_attention(device: torch.device, layers: Iterable[nn.Module] = ()) -> AbstractContextManager[object]:
-    """A context without cuDNN's attention, which torch prefers on recent GPUs but which compiles for each new shape.
+    """Returns a context without cuDNN's attention, which torch prefers on recent GPUs but compiles for each shape.
 
     Args:
         device: The device that will compute.

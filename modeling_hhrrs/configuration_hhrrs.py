@@ -240,7 +240,7 @@ class HHRRSConfig(BartConfig):
         self.custom_pipelines = {TASK: {"impl": "pipeline_hhrrs.HHRRSPipeline", "pt": ["AutoModelForSeq2SeqLM"]}}
 
     def validate_ranges(self) -> None:
-        """Called by `@strict` on creation, and by the model, since `from_pretrained` sets fields afterwards."""
+        """Refuses invalid values. `@strict` calls it, and the model too, since `from_pretrained` sets fields later."""
         for name, setting in SETTINGS.items():
             value = getattr(self, name)
             if setting.minimum is not None and value < setting.minimum:

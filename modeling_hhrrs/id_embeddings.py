@@ -35,7 +35,7 @@ class IdTable(nn.Module):
             init.zeros_(tensor)
 
     def lookup(self, digests: Tensor) -> Tensor:
-        """The row index of each digest, or 0 for an unknown one."""
+        """Returns the row index of each of `digests`, or 0 for an unknown one."""
         if not len(self.digests):
             return torch.zeros_like(digests)
         position = torch.searchsorted(self.digests, digests.contiguous()).clamp(max=len(self.digests) - 1)
@@ -54,7 +54,7 @@ class IdTable(nn.Module):
         self._set_weight(torch.cat([self.weight.data, self.weight.data[:1].expand(len(new_digests), -1)]))
 
     def get_row_digests(self) -> Tensor:
-        """The digest of each row after row 0: (ids,)."""
+        """Returns the digest of each row after row 0: (ids,)."""
         row_digests = self.digests.new_full((len(self.digests) + 1,), WITHHELD_DIGEST)
         row_digests[self.rows] = self.digests
         return row_digests[1:]

@@ -70,7 +70,7 @@ _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 
 
 def _convert_to_string(value: object, field: str) -> str:
-    """The string form of a scalar; "" for None and NaN."""
+    """Converts the scalar `value` of `field` to a string, and None and NaN to ""."""
     if type(value) is str:
         text = value
     elif value is None:
@@ -89,7 +89,7 @@ def _convert_to_string(value: object, field: str) -> str:
 
 
 def clean_text(value: object, field: str = "text") -> str:
-    """Plain text on one line, without HTML tags or entities. `field` is the name used in an error message."""
+    """Converts `value` to plain text on one line, without HTML tags or entities. An error message names `field`."""
     text = _convert_to_string(value, field).replace("\0", "")
     if "<" in text or "&" in text:
         text = _remove_html(text)
@@ -111,7 +111,7 @@ def _remove_html(text: str) -> str:
 
 
 def normalize_unicode(text: str) -> str:
-    """NFC. `unicodedata` orders combining marks by insertion sort, so long runs of them are sorted beforehand."""
+    """Converts `text` to NFC. It sorts long runs of combining marks first, since `unicodedata` uses insertion sort."""
     if len(text) > _MAX_UNSORTED_LENGTH:
         text = _LONG_MARK_RUN.sub(_sort_combining_marks, text)
     return unicodedata.normalize("NFC", text)
@@ -124,7 +124,7 @@ def _sort_combining_marks(match: re.Match[str]) -> str:
 
 
 def clean_id(value: object, entity_type: str) -> str | None:
-    """The id of a "customer", "product" or "review" as a string, or None if it is missing or a placeholder."""
+    """Converts the id `value` of a "customer", "product" or "review" to a string, and a placeholder to None."""
     text = _convert_to_string(value, f"{entity_type}_id").strip()
     if text.endswith(".0") and text[:-2].isdecimal():  # an integer column that was saved as floats
         text = text[:-2]
@@ -132,13 +132,13 @@ def clean_id(value: object, entity_type: str) -> str | None:
 
 
 def remove_part_labels(summary: str) -> str:
-    """A model that was not trained on joined texts copies their labels: "Negative: No hot water"."""
+    """Removes the labels that a model copies from a joined text into `summary`, as in "Negative: No hot water"."""
     start, *parts = _PART_LABEL.split(summary)
     return summary if start else ", ".join(filter(None, (part.strip(" ,.;") for part in parts)))
 
 
 def classify_filler_title(summary: str, text: str) -> str | None:
-    """The kind of a title that the customer did not write, or None for any other title.
+    """Returns the kind of a `summary` that the customer did not write, or None for any other.
 
     The kinds are "stars" ("Five Stars"), "placeholder" ("N/A") and "excerpt" (part of `text`, truncated with "...").
     """
@@ -160,14 +160,14 @@ def classify_filler_title(summary: str, text: str) -> str | None:
 
 
 def clean_title(value: object) -> str:
-    """As `clean_text`, and without a leading "5.0 out of 5 stars"."""
+    """Applies `clean_text` to `value`, and removes a leading "5.0 out of 5 stars"."""
     title = clean_text(value, "summary")
     prefix = _STAR_PREFIX.match(title)
     return title[prefix.end() :] if prefix else title
 
 
 def clean_rating(value: object, scale: int | None = None, round_fraction: bool = False) -> int | None:
-    """An integer rating from 1 to `scale`, or None for an unrated review.
+    """Converts `value` to an integer rating from 1 to `scale`, or to None for an unrated review.
 
     Args:
         value: A number, or a string such as "4", "4,0", "4/5" or "4.0 out of 5 stars". 0 means unrated.
@@ -189,7 +189,7 @@ def clean_rating(value: object, scale: int | None = None, round_fraction: bool =
 
 
 def parse_rating(value: object) -> tuple[float, int | None]:
-    """The number in `value`, or 0 if it is missing, and the scale if `value` states one: (4.0, 5) for "4/5"."""
+    """Returns the number in `value`, or 0 if it is missing, and any scale that it states: (4.0, 5) for "4/5"."""
     return _parse_rating_string(_convert_to_string(value, "rating"))
 
 
@@ -208,7 +208,7 @@ def _parse_rating_string(text: str) -> tuple[float, int | None]:
 
 
 def clean_time(value: object) -> datetime | None:
-    """A naive UTC datetime from a date, an ISO 8601 string, or seconds (or finer units) since 1970."""
+    """Converts `value` (a date, an ISO 8601 string, or seconds or finer units since 1970) to a naive UTC datetime."""
     time: datetime | None
     if isinstance(value, datetime) and value == value:  # pandas' NaT is a datetime that equals nothing
         time = value
@@ -236,7 +236,7 @@ def _parse_time(text: str) -> datetime | None:
 
 
 def clean_review(review: Mapping[str, object] | str, rating_scale: int | None = None) -> Review:
-    """The six standard fields of a review, cleaned, with any `review_id` and each of its inline histories.
+    """Cleans the six standard fields of `review`, with any `review_id` and each of its inline histories.
 
     >>> clean_review({"text": "Good &amp; cheap<br />", "summary": "Five Stars", "rating": "5,0", "customer_id": 7})
     {'customer_id': '7', 'product_id': None, 'text': 'Good & cheap', 'summary': None, 'rating': 5, 'time': None}
@@ -270,7 +270,7 @@ def _clean_fields(review: object, rating_scale: int | None) -> Review:
 
 
 def create_review(values: Mapping[str, object], rating: int | None, time: datetime | None) -> Review:
-    """A review of the ids, text and summary in `values`, which it cleans, and a clean `rating` and `time`."""
+    """Creates a review of the ids, text and summary in `values`, which it cleans, and a clean `rating` and `time`."""
     text = clean_text(values["text"])
     summary = clean_title(values.get("summary"))
     review: Review = {

@@ -30,19 +30,19 @@ def _fold_non_ascii(text: str) -> bytes:
 
 
 def compute_copy_digest(text: str) -> int:
-    """A digest that ignores letter case, punctuation, spaces and invisible characters. Models store these digests."""
+    """Digests `text` without its letter case, punctuation, spaces and invisible characters. Models store the result."""
     letters = _fold_non_ascii(text).translate(_LOWER_CASE_AND_SPACES, _ASCII_SEPARATORS)
     return compute_bytes_digest(letters or text.encode())
 
 
 def normalize_words(text: str) -> bytes:
-    """The case-folded words of `text`, each between spaces, so that a substring test matches whole words only."""
+    """Returns the case-folded words of `text` between spaces, so that a substring test matches whole words only."""
     words = _fold_non_ascii(text).translate(_LOWER_CASE_AND_SPACES).split()
     return b" %b " % b" ".join(words or [text.encode()])
 
 
 def is_repost(words: bytes, other_words: bytes) -> bool:
-    """Whether one of a customer's two texts on one product contains the other. Both come from `normalize_words`."""
+    """Returns whether one of a customer's two texts on a product, each from `normalize_words`, contains the other."""
     return words in other_words or other_words in words
 
 
@@ -51,7 +51,7 @@ def is_short_text(text: str) -> bool:
 
 
 def get_copy_key(review: Mapping[str, object], text_digest: int, is_short: bool) -> Hashable | None:
-    """A key that is equal for the copies of one review, or None for a review that has no copies.
+    """Returns a key that is equal for the copies of `review`, or None if it can have no copies.
 
     Without a customer, the time must match too. A short text must then have a time, and the same summary and rating.
     """

@@ -63,13 +63,13 @@ class SummaryStatistics(nn.Module):
         return bool(self.token_hashes.any()) and not (self.token_hashes >> HASH_BITS).any()
 
     def resize_vocabulary(self, vocab_size: int) -> None:
-        """An added token is no word until the statistics are fitted again."""
+        """Resizes the buffers to `vocab_size`. An added token is no word until the statistics are fitted again."""
         for name in self.vocabulary_buffer_names:
             values = self.get_buffer(name)
             setattr(self, name, nn.functional.pad(values, (0, vocab_size - len(values))))
 
     def get_bigrams(self, token_ids: Tensor) -> Tensor:
-        """At each token (..., tokens), the key of its word and the word before it, or 0 for punctuation and padding.
+        """Returns the key of the word at each of `token_ids` and the word before it, or 0 for punctuation and padding.
 
         A key is `previous word id * 2**32 + word id`, where a summary's start and end have the word id 0.
         """
@@ -80,13 +80,13 @@ class SummaryStatistics(nn.Module):
         return torch.where((word_ids > 0) | (token_ids == self.config.eos_token_id), (previous_ids << 32) + word_ids, 0)
 
     def compute_polarity(self, token_ids: Tensor) -> Tensor:
-        """The log odds that each summary (..., tokens) has a high rating and not a low one."""
+        """Computes the log odds that each summary (..., tokens) has a high rating and not a low one."""
         indices, is_known = look_up(self.bigram_keys, self.get_bigrams(token_ids))
         bigram_polarities = torch.where(is_known, self.bigram_polarities[indices], 0)
         return (self.word_polarities[self.word_ids[token_ids]] + bigram_polarities).sum(-1, dtype=torch.float)
 
     def compute_log_prob(self, token_ids: Tensor) -> Tensor:
-        """The log probability of the words of each summary (..., tokens) under the interpolated bigram model.
+        """Computes the log probability of the words of each summary (..., tokens) under the bigram model.
 
         The summary's end is left out, since a phrase that is cut short would otherwise seem specific.
         """
@@ -97,22 +97,22 @@ class SummaryStatistics(nn.Module):
         return torch.where(word_ids > 0, word_probs.lerp(bigram_probs, _BIGRAM_INTERPOLATION).log(), 0).sum(-1)
 
     def compute_copy_rates(self, word_ids: Tensor) -> Tensor:
-        """The probability that a summary has each word, given that its review has it."""
+        """Computes the probability that a summary has each of `word_ids`, given that its review has it."""
         copy_counts = self.copy_counts[word_ids] + _COPY_PRIOR * _COPY_PSEUDOCOUNT
         return copy_counts / (self.review_counts[word_ids] + _COPY_PSEUDOCOUNT)
 
     def compute_word_hashes(self, token_ids: Tensor) -> Tensor:
-        """At each token (..., tokens), the hash of its word up to that token, or 0 for a token that is no word."""
+        """Hashes the word at each of `token_ids` (..., tokens) up to that token. A token that is no word gives 0."""
         return self.compute_segment_hashes(token_ids, self.starts_word[token_ids] | (self.token_hashes[token_ids] == 0))
 
     def compute_text_hashes(self, token_ids: Tensor) -> Tensor:
-        """The hash of each text (..., tokens). It does not depend on case, punctuation or tokenisation."""
+        """Hashes each text of `token_ids` (..., tokens), regardless of case, punctuation or tokenisation."""
         hashes = self.token_hashes[token_ids]
         lengths = hashes >> HASH_BITS
         return _shift_hashes(hashes, lengths.cumsum(-1) - lengths).sum(-1) & _HASH_MASK
 
     def compute_segment_hashes(self, token_ids: Tensor, is_start: Tensor) -> Tensor:
-        """At each token (..., tokens), the hash of the text from the latest token where `is_start` up to that token."""
+        """Hashes the text up to each of `token_ids` (..., tokens), from the latest token where `is_start` is set."""
         positions = torch.arange(token_ids.shape[-1], device=token_ids.device)
         start_indices = torch.where(is_start, positions, 0).cummax(-1).values
         hashes = self.token_hashes[token_ids]
@@ -124,11 +124,11 @@ class SummaryStatistics(nn.Module):
 
 
 def _shift_hashes(hashes: Tensor, offsets: Tensor) -> Tensor:
-    """The hashes of tokens that follow `offsets` characters. int64 overflow leaves the low `HASH_BITS` bits exact."""
+    """Shifts the `hashes` of tokens by `offsets` characters. int64 overflow leaves the low `HASH_BITS` bits exact."""
     return hashes * torch.full_like(offsets, HASH_BASE).pow(offsets)
 
 
 def look_up(sorted_table: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The index of each key in `sorted_table`, and whether the key is there."""
+    """Returns the index of each of `keys` in `sorted_table`, and whether the key is there."""
     indices = torch.searchsorted(sorted_table, keys.contiguous()).clamp(max=len(sorted_table) - 1)
     return indices, sorted_table[indices] == keys

@@ -6,6 +6,7 @@ from support.factories import MOODS, WORDS, create_model, create_randomized_mode
 from tokenizers.processors import TemplateProcessing
 from transformers import (
     AutoModelForSeq2SeqLM,
+    AutoTokenizer,
     BartConfig,
     BarthezTokenizer,
     BertTokenizer,
@@ -123,6 +124,16 @@ def test_activation_checkpointing_and_int8_run(backbone, tmp_path):
     (expected,) = HHRRSPipeline(model.eval(), device="cpu")("good amp", max_length=5)
     (actual,) = HHRRSPipeline(model, int8=True)("good amp", max_length=5)
     assert actual["rating_scores"] == pytest.approx(expected["rating_scores"], abs=0.05)
+
+
+def test_the_export_is_a_stock_model_of_the_backbones_type(backbone, cli, tmp_path):
+    model = create_model(backbone, "bart", language="de").eval()
+    model.save_pretrained(tmp_path / "model")
+    cli("export", tmp_path / "model", tmp_path / "stock")
+    stock_model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "stock")
+    assert type(stock_model) is type(AutoModelForSeq2SeqLM.from_pretrained(backbone))
+    tokens = stock_model.generate(**AutoTokenizer.from_pretrained(tmp_path / "stock")("good amp", return_tensors="pt"))
+    assert torch.equal(tokens, model.generate(**model.processor("good amp")))
 
 
 @pytest.mark.parametrize("summary", [CHINESE_SUMMARY, "good amp! fine"])

@@ -30,7 +30,7 @@ _INPUT_FIELDS = [SCHEMA.field(name) for name in (*FIELDS, *HISTORY_FIELDS, *IDEN
 
 
 def create_table(reviews: Iterable[Review]) -> pa.Table:
-    """A table with `SCHEMA`, of reviews that are already clean."""
+    """Creates a table with `SCHEMA` from `reviews` that are already clean."""
     reviews = list(reviews)
     present_names = set[str]().union(*reviews)  # converting an absent column takes as long as a present one
     columns = [
@@ -49,12 +49,12 @@ def get_review(table: pa.Table, row: int) -> Review:
 
 
 def sample_evenly(table: pa.Table, size: int) -> pa.Table:
-    """At most `size` evenly spaced rows, since a file's first rows may all be of one product."""
+    """Takes at most `size` evenly spaced rows of `table`, since a file's first rows may all be of one product."""
     return table if len(table) <= size else table.take(np.linspace(0, len(table), size, endpoint=False, dtype=int))
 
 
 def compute_table_fingerprint(table: pa.Table) -> str:
-    """A digest that depends on all that a model reads of every review, and on their order."""
+    """Digests all that a model reads of the reviews in `table`, and their order."""
     hasher = hashlib.sha256()
     for start in range(0, len(table), 50_000):
         # `text_digest` covers the text and its copy digest.
@@ -64,7 +64,7 @@ def compute_table_fingerprint(table: pa.Table) -> str:
 
 
 def get_timestamps(table: pa.Table) -> np.ndarray:
-    """(rows,): `get_timestamp` of each review."""
+    """Returns `get_timestamp` of each review in `table`: (rows,)."""
     seconds = table["time"].cast(pa.int64()).to_numpy() / 1e6
     return np.where(np.isnan(seconds), UNDATED, seconds)
 
@@ -79,17 +79,17 @@ def create_entries(table: pa.Table) -> list[TimelineEntry]:
 
 
 def get_text_mask(table: pa.Table) -> np.ndarray:
-    """(rows,): whether each review has a text."""
+    """Returns whether each review in `table` has a text: (rows,)."""
     return np.asarray(pc.greater(pc.binary_length(table["text"]), 0), dtype=bool)
 
 
 def get_validity_mask(table: pa.Table, name: str) -> np.ndarray:
-    """(rows,): whether each value of the column `name` is not null."""
+    """Returns whether each value of the column `name` of `table` is not null: (rows,)."""
     return np.asarray(table[name].is_valid(), dtype=bool)
 
 
 def list_ids(table: pa.Table, entity_type: str) -> list[str | None]:
-    """The "customer", "product" or "review" id of each review, with one string object for each distinct id."""
+    """Lists the "customer", "product" or "review" id of each review, with one string object for each distinct id."""
     encoded = table[f"{entity_type}_id"].combine_chunks().dictionary_encode(null_encoding="encode")
     ids = np.array(encoded.dictionary.to_pylist(), dtype=object)
     return list(ids[encoded.indices.to_numpy()])

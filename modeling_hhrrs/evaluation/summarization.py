@@ -206,7 +206,7 @@ def _predict_rows(
     job: SummarizationJob, predictor: Predictor, data: _Input, rows: Iterable[_InputRow], row_count: int
 ) -> Iterator[Prediction]:
     def get_review_to_predict(row: _InputRow) -> Review:
-        """The pipeline runs no model for an empty text, and returns nulls."""
+        """Returns the review of `row`, or for a skipped row an empty one, for which the pipeline runs no model."""
         return {**row.review, "text": ""} if job.only_missing and row.own_summary is not None else row.review
 
     predictions = predictor.predict(
@@ -228,7 +228,7 @@ def _predict_rows(
 def _create_output_rows(
     job: SummarizationJob, results: Iterable[tuple[_InputRow, Prediction]]
 ) -> Iterator[dict[str, object]]:
-    """An input column that has the name of an added one is renamed, with a message."""
+    """Yields a row for each of `results`. An input column with the name of an added one is renamed, with a message."""
     reported_names = set()
     for row, prediction in results:
         added_columns = _get_added_columns(job, row, prediction)

@@ -126,7 +126,7 @@ class Batcher:
             await self._queue_changed.wait()
 
     def _pop_batch(self) -> list[_QueueItem]:
-        """The oldest item, and the next ones that have the same options."""
+        """Removes and returns the oldest item, and the next ones that have the same options."""
         batch = [item for item in self._queue if item.options == self._queue[0].options][: self._batch_size]
         self._queue = [item for item in self._queue if item not in batch]
         return batch

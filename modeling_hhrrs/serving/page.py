@@ -58,7 +58,7 @@ class Graph(TypedDict):
 
 
 def create_page_router(batcher: Batcher) -> APIRouter:
-    """The static files, and the JSON routes that `page.js` calls."""
+    """Creates the routes of the static files, and the JSON routes that `page.js` calls."""
     router = APIRouter(include_in_schema=False)
     config, processor = batcher.pipeline.model.config, batcher.pipeline.processor
     history = processor.history if isinstance(processor.history, ReviewTable) else ReviewTable()  # for the id lists
@@ -121,7 +121,7 @@ def _serialize_review(review: Review | dict[str, object]) -> dict[str, object]:
 def _clean_rows(
     review: Review, entity_type: EntityType, rows: list[Row], processor: HHRRSProcessor
 ) -> tuple[list[Review], list[RowStatus]]:
-    """The valid rows as an inline history of `review`, and for each of `rows` whether the model reads it."""
+    """Returns the valid `rows` as an inline history of `review`, and for each row whether the model reads it."""
     cleaned: dict[int, Review] = {}
     errors: dict[int, str] = {}
     for index, row in enumerate(rows):
@@ -166,7 +166,7 @@ def _clean_rows(
 
 
 def _build_graphs(config: HHRRSConfig, prediction: Prediction) -> list[Graph]:
-    """The model's graphs for a prediction with `attention`, with the edges that the model itself uses."""
+    """Builds the graphs of a `prediction` that has `attention`, with the model's built-in edges."""
     nodes_by_name = prediction.get("attention", {})
     if config.mixed_graph and nodes_by_name:
         nodes = [node for nodes in nodes_by_name.values() for node in nodes]
@@ -190,7 +190,7 @@ def _list_edges(config: HHRRSConfig, nodes: list[dict[str, object]]) -> list[tup
 
 
 def _describe_truncation(text: str, tokenizer: PreTrainedTokenizerBase, max_length: int) -> str:
-    """Where the processor truncates `text`, or an empty string if it does not."""
+    """Describes where the processor truncates `text`, or returns an empty string if it does not."""
     max_length = min(max_length, tokenizer.model_max_length)
     encoding = tokenizer(
         text[: max_length * _MAX_CHARACTERS_PER_TOKEN],

@@ -127,7 +127,7 @@ class ErrorResponse(BaseModel):
 
 
 def format_validation_error(location: Sequence[str | int], error: Mapping[str, object]) -> str:
-    """One of pydantic's errors as a sentence that names the field. It omits the input, which may be a review."""
+    """Formats pydantic's `error` as a sentence that names its `location`. It omits the input, which may be a review."""
     source, *path = location
     prefix = "Query parameter " if source == "query" else ""
     if path[:1] == ["single"]:

@@ -48,7 +48,7 @@ def get_model_settings(config: HHRRSConfig, processor: HHRRSProcessor) -> dict[s
 
 
 def get_training_settings(args: TrainingArguments) -> dict[str, object]:
-    """The arguments that affect the weights, with the number of reviews in an optimizer step as `batch_size`."""
+    """Returns the `args` that affect the weights, with the number of reviews in an optimizer step as `batch_size`."""
     values = args.to_dict()
     batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     return {"batch_size": batch_size} | {name: values[name] for name in _TRAINING_SETTINGS if name in values}

@@ -118,7 +118,7 @@ def _compute_word_hash(word: str) -> int:
 
 
 def _find_shared_keys(keys: np.ndarray, *labels: np.ndarray) -> np.ndarray:
-    """The `keys` that occur with at least `MIN_CUSTOMER_COUNT` distinct values of each of the `labels`."""
+    """Finds the `keys` that occur with at least `MIN_CUSTOMER_COUNT` distinct values of each of the `labels`."""
     columns = {f"label_{index}": values for index, values in enumerate(labels)}
     counts = (
         pa.table({"key": keys, **columns}).group_by("key").aggregate([(name, "count_distinct") for name in columns])
@@ -128,7 +128,7 @@ def _find_shared_keys(keys: np.ndarray, *labels: np.ndarray) -> np.ndarray:
 
 
 def _get_shared_mask(keys: torch.Tensor, sources: _Sources) -> torch.Tensor:
-    """Which `keys` (reviews, tokens) are not 0, and occur for `MIN_CUSTOMER_COUNT` customers in as many texts.
+    """Returns which `keys` (reviews, tokens) are not 0, and occur for `MIN_CUSTOMER_COUNT` customers in as many texts.
 
     One person may have written all the reviews without a customer id, and all the copies of a text.
     """
@@ -142,7 +142,7 @@ def _get_shared_mask(keys: torch.Tensor, sources: _Sources) -> torch.Tensor:
 def _get_shared_word_mask(
     statistics: SummaryStatistics, token_ids: torch.Tensor, sources: _Sources, ordinary_hashes: torch.Tensor
 ) -> torch.Tensor:
-    """Which tokens (reviews, tokens) are of a shared word, or of an ordinary word in `MIN_CUSTOMER_COUNT` reviews.
+    """Returns which `token_ids` are of a shared word, or of an ordinary word in `MIN_CUSTOMER_COUNT` reviews.
 
     An ordinary word identifies no one, whoever wrote it, so data without customer ids still give its polarity.
     """
@@ -197,7 +197,7 @@ def _fit_polarity(
     sources: _Sources,
     ratings: np.ndarray,
 ) -> None:
-    """Logistic regression from a summary's words and bigrams to its rating, with the present weights as its prior."""
+    """Fits a logistic regression from words and bigrams to `ratings`, with the present weights as its prior."""
     vocab_size, keys = len(statistics.word_ids), statistics.get_bigrams(token_ids)
     bigram_indices, is_known = look_up(statistics.bigram_keys, keys)
     indices = torch.cat([statistics.word_ids[token_ids], vocab_size + bigram_indices], dim=1)
@@ -233,7 +233,7 @@ def _fit_polarity(
 
 
 def _find_names(statistics: SummaryStatistics, texts: Iterable[str], sources: _Sources) -> None:
-    """A name is a word that more customers capitalise inside a sentence than do not."""
+    """Adds the names in `texts`: the words that more customers capitalise inside a sentence than do not."""
     rows_by_word = defaultdict(list)
     for row, text in enumerate(texts):
         for word in _WORD_INSIDE_SENTENCE.findall(text) if sources.customers[row] else ():
