@@ -9,19 +9,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from .checkpoint_stamps import is_endpoint_file_edited
 from .reviews import UserInputError
 
-# Checkpoint files
-
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+CARD_NAME = "README.md"
 CUSTOMER_IDS_NAME = "_customer_ids.npy"
+ENDPOINT_FILE_NAMES = ("handler.py", "requirements.txt")
 STAGING_PREFIX = ".saving"
 # The generated module that imports a user's subclass and its config class.
 EXTENSION_MODULE = "modeling_extension"
+# Starts the name of each copied module of the user, so that it differs from ours and from its original.
+EXTENSION_PREFIX = "extension_"
 
-BASE_MODEL_FILE = re.compile(
-    r"config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?",
-)
+BASE_MODEL_FILE = re.compile(r"config\.json|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 ADAPTER_FILE = re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)")
 PROCESSOR_FILE = re.compile(
     r"(processor|tokenizer)_config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
@@ -33,7 +34,7 @@ _EXCLUDED_SUBDIRECTORY = ".cache/huggingface"
 
 
 def list_code_files(available_names: Collection[str], get_path: Callable[[str], Path]) -> set[str]:
-    """The names of a checkpoint's remote code: the entry modules and all that they import.
+    """Lists the names of a checkpoint's remote code: the entry modules and all that they import.
 
     Args:
         available_names: The names of the files in the directory or repository.
@@ -52,7 +53,7 @@ def list_code_files(available_names: Collection[str], get_path: Callable[[str], 
 
 
 def list_checkpoint_files(directory: Path) -> set[str]:
-    """The names of the weights, configs, tokenizer, code, Endpoint files and customer ids in `directory`."""
+    """Lists the weights, configs, tokenizer, code, Endpoint files and customer ids in `directory`."""
     names = os.listdir(directory)
     weights_pattern = ADAPTER_FILE if ADAPTER_CONFIG_NAME in names else BASE_MODEL_FILE
     return list_code_files(names, directory.joinpath) | {
@@ -60,19 +61,19 @@ def list_checkpoint_files(directory: Path) -> set[str]:
         for name in names
         if weights_pattern.fullmatch(name)
         or PROCESSOR_FILE.fullmatch(name)
-        or name in ("generation_config.json", CUSTOMER_IDS_NAME, *ENDPOINT_FILES)
+        or name in ("generation_config.json", CUSTOMER_IDS_NAME, *ENDPOINT_FILE_NAMES)
     }
 
 
 def copy_code_files(directory: Path) -> None:
-    """Copies the remote code that is running into `directory`."""
-    code_directory = Path(__file__).parent
-    for name in list_code_files(os.listdir(code_directory), code_directory.joinpath):
-        shutil.copyfile(code_directory / name, directory / name)
+    """Copies the remote code that is running into `directory`, with all that an extension there imports."""
+    paths = {path.name: path for path in (*Path(__file__).parent.glob("*.py"), *directory.glob("*.py"))}
+    for name in list_code_files(paths, paths.__getitem__) - set(os.listdir(directory)):
+        shutil.copyfile(paths[name], directory / name)
 
 
 def build_extension_auto_map(model_class: type, config_class: type) -> dict[str, str]:
-    """The entries of `auto_map` that differ for a user's subclass."""
+    """Returns the entries of `auto_map` that refer to a user's `model_class` and `config_class`."""
     return {
         "AutoConfig": f"{EXTENSION_MODULE}.{config_class.__name__}",
         "AutoModel": f"{EXTENSION_MODULE}.{model_class.__name__}",
@@ -85,7 +86,7 @@ def has_weights(directory: Path) -> bool:
 
 
 def compute_weights_digest(directory: Path) -> str:
-    """A short digest of the safetensors files in `directory`."""
+    """Computes a short digest of the safetensors files in `directory`."""
     digest = hashlib.sha256()
     for path in sorted(directory.glob("*.safetensors")):
         with path.open("rb") as file:
@@ -94,7 +95,7 @@ def compute_weights_digest(directory: Path) -> str:
 
 
 def read_private_files(directory: Path) -> dict[str, bytes]:
-    """The content of each `_*.npy` file of the checkpoint in `directory`, by name."""
+    """Reads each `_*.npy` file of the checkpoint in `directory`, by name."""
     locations = directory / _EXCLUDED_SUBDIRECTORY, directory
     return {path.name: path.read_bytes() for location in locations for path in location.glob(_PRIVATE_FILE_GLOB)}
 
@@ -108,7 +109,7 @@ def write_private_files(directory: Path, files: Mapping[str, bytes]) -> None:
 
 @contextmanager
 def create_staging_directory(directory: Path) -> Iterator[Path]:
-    """A temporary directory inside `directory`, so that files move out of it atomically."""
+    """Creates a temporary directory inside `directory`, so that files move out of it atomically."""
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{STAGING_PREFIX}-", dir=directory) as parent:
         # An upload of `directory` may be running in another thread.
@@ -132,7 +133,7 @@ def replace_checkpoint(staging: Path, directory: Path, *, exclude_private_files:
     superseded |= {*directory.glob(_PRIVATE_FILE_GLOB), *excluded.glob(_PRIVATE_FILE_GLOB)}
     for source in sorted(staging.iterdir(), key=lambda path: path.suffix == ".safetensors"):
         target = directory / source.name
-        if source.name in ENDPOINT_FILES and is_endpoint_file_edited(target):
+        if source.name in ENDPOINT_FILE_NAMES and is_endpoint_file_edited(target):
             continue
         if exclude_private_files and source.match(_PRIVATE_FILE_GLOB):
             excluded.mkdir(parents=True, exist_ok=True)
@@ -146,7 +147,7 @@ def replace_checkpoint(staging: Path, directory: Path, *, exclude_private_files:
 
 
 def _list_superseded_files(staging: Path, directory: Path) -> set[str]:
-    """The files in `directory` of each kind that `staging` has. An adapter supersedes no base model."""
+    """Lists the files in `directory` of each kind that `staging` has. An adapter supersedes no base model."""
     new_names, old_names = os.listdir(staging), os.listdir(directory)
     patterns = []
     if any(name in new_names for name in ("model.safetensors", "model.safetensors.index.json")):
@@ -159,82 +160,3 @@ def _list_superseded_files(staging: Path, directory: Path) -> set[str]:
     if "modeling_hhrrs.py" in new_names:
         names |= list_code_files(old_names, directory.joinpath)
     return names
-
-
-# Inference Endpoint files
-
-_HANDLER = '''"""The entry point of a Hugging Face Inference Endpoint."""
-
-from transformers import pipeline
-
-# Other arguments of `generate`, such as `custom_generate`, would let a client run code on the server.
-ALLOWED_PARAMETERS = {
-    "balance_ratings",
-    "consensus",
-    "do_sample",
-    "early_stopping",
-    "length_penalty",
-    "max_length",
-    "max_new_tokens",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "num_beams",
-    "num_return_sequences",
-    "repetition_penalty",
-    "temperature",
-    "top_k",
-    "top_p",
-    "use_rating",
-}
-
-
-class EndpointHandler:
-    def __init__(self, path=""):
-        self.pipeline = pipeline(model=str(path or "."), trust_remote_code=True)
-
-    def __call__(self, data):
-        """Takes {"inputs": a review or a list of reviews, "parameters": {...}}, and returns a list of predictions."""
-        inputs, parameters = data.get("inputs"), data.get("parameters") or {}
-        if not isinstance(inputs, (str, dict, list)):
-            raise ValueError(f"inputs must be a review or a list of reviews, got {inputs!r}.")
-        if not isinstance(parameters, dict):
-            raise ValueError(f"parameters must be an object, got {parameters!r}.")
-        if unknown := sorted(parameters.keys() - ALLOWED_PARAMETERS):
-            raise ValueError(f"parameters may hold only {sorted(ALLOWED_PARAMETERS)}, got {unknown}.")
-        return self.pipeline(inputs, **parameters)
-'''
-# An Endpoint installs requirements.txt over its image, whose transformers can be too old. Its torch must stay, since
-# its torchvision, which transformers imports, works with no other release.
-ENDPOINT_FILES = {"handler.py": _HANDLER, "requirements.txt": "transformers>=5.17\n"}
-_ENDPOINT_FILE_STAMP = "# Generated by HHRRS; once edited, never replaced. text:{digest}\n"
-
-
-def write_endpoint_files(directory: Path) -> None:
-    """Writes each of `ENDPOINT_FILES`, with a first line that records the digest of the remaining lines."""
-    for name, text in ENDPOINT_FILES.items():
-        stamp = _ENDPOINT_FILE_STAMP.format(digest=_compute_text_digest(text))
-        (directory / name).write_text(stamp + text, encoding="utf-8")
-
-
-def is_endpoint_file_edited(path: Path) -> bool:
-    """Whether `path` exists, and is not as some release of `write_endpoint_files` wrote it."""
-    if not path.is_file():
-        return False
-    first_line, _, text = path.read_text(encoding="utf-8", errors="replace").partition("\n")
-    return f"{first_line}\n" != _ENDPOINT_FILE_STAMP.format(digest=_compute_text_digest(text))
-
-
-def copy_edited_endpoint_files(source_directory: Path, target_directory: Path) -> None:
-    for name in ENDPOINT_FILES:
-        if is_endpoint_file_edited(source_directory / name):
-            shutil.copyfile(source_directory / name, target_directory / name)
-
-
-def _compute_text_digest(text: str) -> str:
-    return hashlib.sha256(text.replace("\r\n", "\n").encode()).hexdigest()[:16]
-
-
-# Model card
-
-CARD_NAME = "README.md"

@@ -1,10 +1,5 @@
-"""The files of a checkpoint, in a directory and in a Hub repository.
+"""Uploads a saved checkpoint as one commit, without the files that must stay private."""
 
-Nothing here knows the model. In order: which files make a checkpoint, and how a new set replaces an old one; the
-generated files that an owner may edit (the Inference Endpoint handler and the model card); and the upload.
-"""
-
-import json
 import logging
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,32 +7,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from huggingface_hub import (
-    CommitInfo,
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    constants,
-    get_session,
-)
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_session
 
-from .checkpoint_cards import build_card, is_card_edited, read_card
 from .checkpoint_files import (
     ADAPTER_CONFIG_NAME,
     ADAPTER_FILE,
     BASE_MODEL_FILE,
     CARD_NAME,
     CUSTOMER_IDS_NAME,
-    ENDPOINT_FILES,
+    ENDPOINT_FILE_NAMES,
     PROCESSOR_FILE,
     compute_weights_digest,
-    is_endpoint_file_edited,
     list_checkpoint_files,
     list_code_files,
 )
+from .checkpoint_generated import build_card
+from .checkpoint_source import CheckpointSource
+from .checkpoint_stamps import is_card_edited, is_endpoint_file_edited, read_optional_text
 
 logger = logging.getLogger(__name__)
 
+# How long a request may go without sending or receiving a byte.
+REQUEST_TIMEOUT_SECONDS = 60.0
 # poll(2) takes a 32-bit count of milliseconds, so the HTTP client raises OverflowError for a longer timeout.
 _MAX_TIMEOUT_SECONDS = 2_000_000
 
@@ -50,12 +41,6 @@ def clamp_hub_timeouts() -> None:
 
 
 clamp_hub_timeouts()
-
-
-# Upload
-
-# How long a request may go without sending or receiving a byte.
-REQUEST_TIMEOUT_SECONDS = 60.0
 
 
 class VisibilityError(OSError):
@@ -74,7 +59,7 @@ def upload_checkpoint(
     create_pr: bool = False,
     tags: Sequence[str] | str | None = None,
 ) -> CommitInfo:
-    """Uploads a checkpoint that this code has saved, as one commit that replaces the repository's model.
+    """Uploads the checkpoint in `directory`, as one commit that replaces the model of `repo_id`.
 
     Only a private repository receives the customer ids. A card or an Endpoint file that was edited on the Hub is kept.
     The arguments are those of `PreTrainedModel.push_to_hub`, but `private=None` means private.
@@ -83,8 +68,13 @@ def upload_checkpoint(
         VisibilityError: The repository is public and `private` is not False, or it is private and `private` is False.
     """
     api, is_private = HfApi(token=token), private is not False
-    if not is_private:
-        _check_publishable(directory)
+    source = CheckpointSource(directory)
+    if not is_private and source.read_json("config.json").get("has_outdated_statistics"):
+        raise VisibilityError(
+            "Nothing was uploaded: hhrrs 0.4 or 0.5 fitted this model's summary statistics, which can hold the words "
+            "of a single author. To fit them again without changing the weights, run: hhrrs train DATA "
+            "--model_name_or_path MODEL --output_dir NEW --max_steps 1 --learning_rate 0"
+        )
     with _set_request_timeout(), tempfile.TemporaryDirectory() as cache_directory:
         repo_id = api.create_repo(repo_id, private=is_private, exist_ok=True).repo_id
         _check_visibility(api, repo_id, is_private)
@@ -99,24 +89,21 @@ def upload_checkpoint(
             names.discard(CUSTOMER_IDS_NAME)
         remote_names = api.list_repo_files(repo_id, revision=revision)
         superseded = _list_replaceable_files(remote_names, names, download_file) - names
-        if ADAPTER_CONFIG_NAME in names and _read_base_model_name(directory) == repo_id:
+        if source.read_json(ADAPTER_CONFIG_NAME).get("base_model_name_or_path") == repo_id:
             superseded = set(filter(ADAPTER_FILE.fullmatch, superseded))
         contents: dict[str, Path | bytes] = {name: directory / name for name in names}
 
-        for name in sorted(names.intersection(ENDPOINT_FILES, remote_names)):
+        for name in sorted(names.intersection(ENDPOINT_FILE_NAMES, remote_names)):
             remote_path = download_file(name)
             if is_endpoint_file_edited(remote_path) and remote_path.read_bytes() != (directory / name).read_bytes():
                 del contents[name]
                 _log_edited_file(name, repo_id)
 
-        remote_card = read_card(download_file(CARD_NAME)) if CARD_NAME in remote_names else None
-        card = build_card(
-            read_card(directory / CARD_NAME),
-            repo_id,
-            compute_weights_digest(directory),
-            tags=[tags] if isinstance(tags, str) else tags or (),
-            previous_card=remote_card,
-        )
+        remote_card = read_optional_text(download_file(CARD_NAME)) if CARD_NAME in remote_names else None
+        card = read_optional_text(directory / CARD_NAME)
+        if card is None or not is_card_edited(card):
+            tags = [tags] if isinstance(tags, str) else tags or ()
+            card = build_card(card, remote_card, repo_id, compute_weights_digest(directory), tags)
         if not is_card_edited(remote_card):
             contents[CARD_NAME] = card.encode()
         elif remote_card != card:
@@ -149,17 +136,9 @@ def explain_push_failure(retry_advice: str) -> Iterator[None]:
 
 
 def _log_edited_file(name: str, repo_id: str) -> None:
-    logger.warning("%s of %s has been edited, so this push does not replace it.", name, repo_id)
-
-
-def _check_publishable(directory: Path) -> None:
-    config_path = directory / "config.json"  # an adapter has none
-    if config_path.is_file() and json.loads(config_path.read_bytes()).get("has_outdated_statistics"):
-        raise VisibilityError(
-            "Nothing was uploaded: hhrrs 0.4 or 0.5 fitted this model's summary statistics, which can hold the words "
-            "of a single author. To fit them again without changing the weights, run: hhrrs train DATA "
-            "--model_name_or_path MODEL --output_dir NEW --max_steps 1 --learning_rate 0"
-        )
+    logger.warning(
+        "%s of %s has been edited, so this push does not replace it. To replace it, delete it.", name, repo_id
+    )
 
 
 def _check_visibility(api: HfApi, repo_id: str, is_private: bool) -> None:
@@ -179,7 +158,7 @@ def _check_visibility(api: HfApi, repo_id: str, is_private: bool) -> None:
 def _list_replaceable_files(
     remote_names: Collection[str], new_names: Collection[str], download_file: Callable[[str], Path]
 ) -> set[str]:
-    """The repository's files that belong to its model. The owner's other files, such as a licence, are not listed."""
+    """Lists those of `remote_names` that belong to the repository's model, and not, for example, its licence."""
     patterns = [BASE_MODEL_FILE, ADAPTER_FILE]
     if "processor_config.json" in new_names:  # a model without a processor is pushed beside one
         patterns.append(PROCESSOR_FILE)
@@ -188,11 +167,6 @@ def _list_replaceable_files(
     if any(name.endswith(".py") and name not in new_names for name in remote_names):
         names |= list_code_files(remote_names, download_file)
     return names
-
-
-def _read_base_model_name(adapter_directory: Path) -> str | None:
-    name: str | None = json.loads((adapter_directory / ADAPTER_CONFIG_NAME).read_bytes())["base_model_name_or_path"]
-    return name
 
 
 class _Request(Protocol):

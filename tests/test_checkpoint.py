@@ -202,7 +202,7 @@ def test_nan_in_a_fitted_field_is_refused(checkpoint, name):
 
 def test_another_models_customer_ids_are_refused_although_their_number_is_equal(bart, tmp_path):
     for name in "first", "second":
-        model = create_model(bart)
+        model = create_model(bart, customer_embedding=True)
         model.add_ids([{"customer_id": name}] * 2)
         model.save_pretrained(tmp_path / name)
     shutil.copy(tmp_path / "second/_customer_ids.npy", tmp_path / "first")

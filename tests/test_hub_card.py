@@ -1,10 +1,11 @@
 """The content of the model card, and when it is replaced."""
 
 import re
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard, ModelCardData
-from support.checkpoints import add_lora, load_model, push_with_stock_trainer
+from support.checkpoints import load_model, push_with_stock_trainer
 from support.factories import ROOT, create_model, create_trainer, generate_reviews
 from support.mock_hub import Repo
 
@@ -44,17 +45,9 @@ def test_edited_card_is_replaced_neither_on_disk_nor_on_the_hub(hub, bart, tmp_p
     assert files["README.md"] == b"Edited on the Hub."
 
 
-@pytest.mark.parametrize("writer", ["hub", "template", "peft", "stock-trainer"])
-def test_boilerplate_card_is_replaced_and_its_licence_is_kept(hub, trained, tmp_path, writer):
-    if writer == "peft":
-        add_lora(load_model(trained)).push_to_hub("me/model")
-    elif writer == "stock-trainer":
-        push_with_stock_trainer(load_model(trained), tmp_path)
+def test_card_with_only_metadata_is_replaced_and_its_licence_is_kept(hub, trained):
     files = hub.repos.setdefault("me/model", Repo()).files
-    card = ModelCard(files.get("README.md", b"---\n{}\n---\n").decode())
-    if writer == "template":
-        card = ModelCard.from_template(ModelCardData())
-    card.data["license"] = "mit"
+    card = ModelCard("---\nlicense: mit\n---\n")
     model = load_model(trained)
 
     files["README.md"] = edited = f"{card}\nTrained on our shop's reviews.".encode()
@@ -66,6 +59,28 @@ def test_boilerplate_card_is_replaced_and_its_licence_is_kept(hub, trained, tmp_
         model.push_to_hub("me/model", private=False)
         card = ModelCard(files["README.md"].decode())
         assert card.data["license"] == "mit" and "ROUGE-1" in card.text
+
+
+def test_card_of_another_library_is_kept_with_a_warning(hub, trained, tmp_path, caplog):
+    push_with_stock_trainer(load_model(trained), tmp_path)
+    expected = hub.repos["me/model"].files["README.md"]
+    load_model(trained).push_to_hub("me/model", private=False)
+    assert hub.repos["me/model"].files["README.md"] == expected
+    assert "README.md of me/model has been edited" in caplog.text
+
+
+def test_edited_card_is_pushed_only_with_the_weights_that_it_describes(cli, hub, trained, tmp_path):
+    directory = shutil.copytree(trained, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoint-*"))
+    edited = (directory / "README.md").read_text().replace("library_name:", "license: mit\nlibrary_name:")
+    (directory / "README.md").write_text(edited)
+    cli("push", directory, "me/command")
+    model = load_model(directory)
+    model.push_to_hub("me/same")
+    model.lm_head.weight.data += 1
+    model.push_to_hub("me/other")
+    cards = {name: hub.repos[f"me/{name}"].files["README.md"].decode() for name in ("command", "same", "other")}
+    assert cards["command"] == cards["same"] == edited
+    assert "license: mit" in cards["other"] and "ROUGE" not in cards["other"]
 
 
 def test_pushed_card_does_not_name_the_summarization_pipeline(hub, trained):

@@ -7,7 +7,8 @@ import pytest
 from support.checkpoints import REVIEWS, load_model
 from support.factories import create_model, create_trainer
 
-from modeling_hhrrs.checkpoint_files import ENDPOINT_FILES
+from modeling_hhrrs.checkpoint_files import ENDPOINT_FILE_NAMES
+from modeling_hhrrs.checkpoint_stamps import add_endpoint_stamp
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def test_handler_refuses_an_invalid_request(handler, request_body, message):
         handler(request_body)
 
 
-@pytest.mark.parametrize("name", ENDPOINT_FILES)
+@pytest.mark.parametrize("name", ENDPOINT_FILE_NAMES)
 def test_save_keeps_an_edited_endpoint_file(bart, tmp_path, name):
     model = create_model(bart)
     model.save_pretrained(tmp_path)
@@ -50,11 +51,12 @@ def test_save_keeps_an_edited_endpoint_file(bart, tmp_path, name):
     assert (tmp_path / name).read_text() == edited_text
 
 
-def test_save_and_push_replace_the_unedited_handler_of_another_release(hub, trained, tmp_path, monkeypatch):
+def test_save_and_push_replace_the_unedited_handler_of_another_release(hub, trained, tmp_path):
     model = load_model(trained)
-    with monkeypatch.context() as patch:
-        patch.setitem(ENDPOINT_FILES, "handler.py", "# another release\n")
-        model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
+    old_handler = add_endpoint_stamp("# another release\n")
+    (tmp_path / "handler.py").write_text(old_handler)
+    hub.repos["me/model"].files["handler.py"] = old_handler.encode()
     model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model")
     expected = (trained / "handler.py").read_bytes()
     assert (tmp_path / "handler.py").read_bytes() == expected

@@ -175,10 +175,12 @@ def push_model(request, cli, bart, data, trained, tmp_path):
             cli("push", directory, "me/model", *["--public"] * public)
         elif request.param == "flag":
             flags = ["--max_steps", 3, "--save_steps", 2, "--hub_strategy", "all_checkpoints", "--max_eval_samples", 2]
+            flags += ["--customer_embedding", "true"]
             flags += ["--push_to_hub", "--hub_model_id", "me/model", *["--hub_private_repo", "false"] * public]
             cli("train", data, "--output_dir", directory, "--model_name_or_path", bart, *flags)
         elif request.param == "trainer":
-            trainer = create_trainer(create_model(bart), directory, max_steps=1, hub_model_id="me/model")
+            model = create_model(bart, customer_embedding=True)
+            trainer = create_trainer(model, directory, max_steps=1, hub_model_id="me/model")
             trainer.train()
             trainer.push_to_hub(**private)
         else:

@@ -26,7 +26,9 @@ def test_installed_package_trains_and_summarizes_outside_the_checkout(source, ba
 
     flags = ["--recipe", "paper", "--model_name_or_path", bart, "--max_steps", "2"]
     run_command(hhrrs, "train", data, "--output_dir", "run", *flags)
-    assert "model-index" in (tmp_path / "run/README.md").read_text()
+    card = (tmp_path / "run/README.md").read_text()
+    assert "model-index" in card and "## Citation" in card
+    assert "EndpointHandler" in (tmp_path / "run/handler.py").read_text()
     output = run_command(hhrrs, "summarize", "run", data, "--max_length", "5")
     rows = [json.loads(line) for line in output.splitlines()]
     assert len(rows) == 120 and all(1 <= row["predicted_rating"] <= 5 for row in rows)

@@ -81,7 +81,26 @@ def test_checkpoint_loads_predicts_trains_and_pushes_without_the_project(cli, hu
     tuned = hub.repos["me/tuned"]
     assert tuned.private and tuned.files.keys() == hub.repos["me/model"].files.keys()
     assert b"model-index" not in tuned.files["README.md"], "the first model's results are not the second's"
+    assert tuned.files["handler.py"] == hub.repos["me/model"].files["handler.py"]
     assert_no_private_text(hub.received)
+
+
+def test_push_without_the_project_keeps_what_the_owner_wrote(cli, hub, trained, tmp_path):
+    hub.repos["me/generated"] = Repo(private=True, files={"README.md": b"---\nlicense: mit\n---\n"})
+    cli("push", trained, "me/generated")
+    owner_files = {"README.md": b"Our card.", "handler.py": b"# our handler"}
+    hub.repos["me/edited"] = Repo(private=True, files=dict(owner_files))
+    script = """
+from transformers import AutoModel
+model = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True)
+model.lm_head.weight.data += 1
+model.push_to_hub("me/generated")
+model.push_to_hub("me/edited")
+"""
+    run_without_project(script, tmp_path, trained)
+    card = hub.repos["me/generated"].files["README.md"]
+    assert b"license: mit" in card and b"ROUGE" not in card
+    assert owner_files.items() <= hub.repos["me/edited"].files.items()
 
 
 def test_checkpoint_predicts_from_inside_its_directory_without_undocumented_names(trained, tmp_path):

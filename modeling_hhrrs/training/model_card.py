@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from ..checkpoint_cards import CARD_FOOTER, add_card_stamp, build_card, is_card_edited, read_card
 from ..checkpoint_files import CARD_NAME
+from ..checkpoint_stamps import add_card_stamp, is_card_edited, read_optional_text
 from ..configuration_hhrrs import HHRRSConfig
+from ..hub.cards import CARD_FOOTER, merge_cards
 from .recipes import get_shipped_path
 
 # By each metric's key: its type on the Hub, and its name.
@@ -47,18 +48,18 @@ class TrainingSummary:
 
 
 def write_model_card(directory: Path, summary: TrainingSummary, weights_digest: str) -> None:
-    """Writes the card of the weights with `weights_digest`, unless the card in `directory` has been edited."""
-    old_card, model_name = read_card(directory / CARD_NAME), directory.resolve().name
+    """Writes `summary` as the card of the weights with `weights_digest`, unless `directory` has an edited card."""
+    old_card, model_name = read_optional_text(directory / CARD_NAME), directory.resolve().name
     if is_card_edited(old_card):
         return
     stamped_card = add_card_stamp(render_model_card(model_name, summary), weights_digest)
-    card = build_card(stamped_card, model_name, weights_digest, previous_card=old_card)
+    card = merge_cards(stamped_card, old_card, model_name, weights_digest)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / CARD_NAME).write_text(card, encoding="utf-8")
 
 
 def render_model_card(model_name: str, summary: TrainingSummary) -> str:
-    model_name = re.sub(r"[^\w. -]", "_", model_name)  # it is inserted into Markdown and into Python
+    model_name = re.sub(r"[^\w. -]", "_", model_name)  # it is inserted into Markdown
     config, metrics = summary.config, summary.metrics
     eval_results = [
         EvalResult(
@@ -94,7 +95,7 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
         steps=summary.step_count,
         recipe=yaml.safe_dump(settings, sort_keys=False),
         data=_compute_data_statistics(summary.reviews) if summary.reviews else {},
-        about=CARD_FOOTER.format(model=model_name),
+        about=CARD_FOOTER,
     )
     return str(card)
 

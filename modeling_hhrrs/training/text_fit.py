@@ -1,16 +1,16 @@
 """How well a backbone's tokenizer fits the training texts, and the length limits and card language that follow."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import yaml
-from huggingface_hub import ModelCard, hf_hub_download
+from huggingface_hub import ModelCard
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpoint import create_generation_config
 from ..checkpoint_files import CARD_NAME
+from ..checkpoint_source import CheckpointSource
 from ..data.tables import sample_evenly
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..runtime.loading import get_processor
@@ -54,7 +54,7 @@ def fit_length_limits(
 
 
 def check_tokenizer_fit(tokenizer: PreTrainedTokenizerBase, reviews: pa.Table) -> bool:
-    """Whether `tokenizer` keeps most characters of the texts of `reviews` in one piece, and most of their words."""
+    """Checks whether `tokenizer` keeps most characters and most words of `reviews` in one piece."""
     texts = _sample_texts(reviews, "text")
     token_ids, counts = np.unique([index for ids in _tokenize(tokenizer, texts) for index in ids], return_counts=True)
     pieces = tokenizer.batch_decode(token_ids[:, None].tolist())
@@ -66,10 +66,10 @@ def check_tokenizer_fit(tokenizer: PreTrainedTokenizerBase, reviews: pa.Table) -
 
 
 def read_card_languages(name: str) -> list[str] | None:
-    """The languages in the card of the checkpoint `name`, or None if it has no readable card or names none."""
+    """Returns the languages in the card of the checkpoint `name`, or None if it has no readable card or names none."""
     try:
-        path = Path(name, CARD_NAME) if Path(name).is_dir() else Path(hf_hub_download(name, CARD_NAME))
-        language = ModelCard(path.read_text(encoding="utf-8"), ignore_metadata_errors=True).data.get("language")
+        path = CheckpointSource(name).find_file(CARD_NAME)
+        language = ModelCard.load(path, ignore_metadata_errors=True).data.get("language") if path else None
     except (OSError, ValueError, yaml.YAMLError):
         return None
     return [language] if isinstance(language, str) else language

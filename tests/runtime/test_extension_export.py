@@ -8,8 +8,14 @@ from textwrap import dedent
 import pytest
 
 from modeling_hhrrs import HHRRSConfig, UserInputError
-from modeling_hhrrs.checkpoint_files import copy_code_files
-from modeling_hhrrs.runtime.source_export import export_subclass
+from modeling_hhrrs.checkpoint_files import copy_code_files, list_checkpoint_files
+from modeling_hhrrs.runtime.extension_export import export_subclass
+
+SAVE_ON_IMPORT_SOURCE = """
+import sys
+class Model: pass
+sys.modules["modeling_hhrrs.runtime.extension_export"].export_subclass(Model, Model)
+"""
 
 
 @pytest.fixture
@@ -35,9 +41,10 @@ def import_model_class(files, directory):
     """Imports exported files as a package, as transformers does."""
     package = directory / "exported"
     package.mkdir()
-    copy_code_files(package)
     for name, source in files.items():
         (package / name).write_text(source)
+    copy_code_files(package)
+    assert list_checkpoint_files(package) >= files.keys(), "transformers and a push would miss a file"
     importlib.invalidate_caches()
     return importlib.import_module("exported.modeling_extension").Model
 
@@ -45,13 +52,12 @@ def import_model_class(files, directory):
 @pytest.mark.parametrize(
     ("statement", "expression"),
     [
-        ("from modeling_hhrrs import HHRRSConfig, HHRRSTrainer", "HHRRSConfig"),
+        ("from modeling_hhrrs import HHRRSConfig, LossTerm", "HHRRSConfig"),
         ("from modeling_hhrrs import HHRRSConfig as Config", "Config"),
-        ("from modeling_hhrrs import *", "HHRRSConfig"),
+        ("from modeling_hhrrs.configuration_hhrrs import *", "HHRRSConfig"),
         ("from modeling_hhrrs.configuration_hhrrs import HHRRSConfig", "HHRRSConfig"),
         ("from modeling_hhrrs import configuration_hhrrs", "configuration_hhrrs.HHRRSConfig"),
-        ("import modeling_hhrrs as hhrrs", "hhrrs.HHRRSConfig"),
-        ("import modeling_hhrrs.configuration_hhrrs", "modeling_hhrrs.configuration_hhrrs.HHRRSConfig"),
+        ("import modeling_hhrrs.configuration_hhrrs as module", "module.HHRRSConfig"),
         ("def get_class():\n    from modeling_hhrrs import HHRRSConfig\n    return HHRRSConfig", "get_class()"),
     ],
 )
@@ -60,69 +66,71 @@ def test_project_import_refers_to_the_remote_code(export_files, tmp_path, statem
     assert import_model_class(files, tmp_path).value.__module__ == "exported.configuration_hhrrs"
 
 
-def test_only_the_statements_that_the_class_depends_on_are_exported(export_files, tmp_path):
-    source = """
-        import math
-        import pytest
-
-        TOKEN = "secret"
-        SIZES = [1]
-        SIZES.append(2)
-
-        class Model:
-            def compute(self):
-                TOKEN = math.sqrt(sum(SIZES) + self.offset)
-                return double(TOKEN)
-
-        Model.offset = 1
-
-        def double(value):
-            return 2 * value
-
-        print(Model().compute(), "secret")
-
-        if __name__ == "__main__":
-            SIZES.append("secret")
-    """
-    files = export_files({"user_model.py": source})
-    assert not any("secret" in text or "pytest" in text for text in files.values())
-    assert import_model_class(files, tmp_path)().compute() == 4
-
-
 def test_other_modules_of_the_user_are_exported(export_files, tmp_path):
     source = """
-        import user_constants
+        import math, user_constants
+        from . import offsets
         from .layers import get_size
 
         class Model:
-            value = get_size() + user_constants.OFFSET
+            value = get_size() + user_constants.OFFSET + math.floor(offsets.OFFSET)
     """
     sources = {
         "user_package/model.py": source,
         "user_package/__init__.py": "",
         "user_package/layers.py": "def get_size():\n    return 2",
+        "user_package/offsets.py": "OFFSET = 1.5",
         "user_constants.py": "OFFSET = 3",
     }
     files = export_files(sources)
     assert not any("import user_constants" in text for text in files.values())
-    assert import_model_class(files, tmp_path).value == 5
+    assert import_model_class(files, tmp_path).value == 6
 
 
-def test_class_of_a_script_is_exported_without_its_training_code(tmp_path, monkeypatch):
-    (tmp_path / "train.py").write_text("class Model:\n    pass\nmodel = Model()\n")
+def test_class_of_the_main_module_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text("class Model:\n    pass\n")
     spec = importlib.util.spec_from_file_location("__main__", tmp_path / "train.py")
     script = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "__main__", script)
     spec.loader.exec_module(script)
-    exported_source = export_subclass(script.Model, HHRRSConfig)["extension_train.py"]
-    assert "class Model" in exported_source
-    assert "Model()" not in exported_source
+    with pytest.raises(UserInputError, match=r"train\.py is a script"):
+        export_subclass(script.Model, HHRRSConfig)
+
+
+SCRIPTS = {
+    "package-trainer": "from modeling_hhrrs import HHRRSTrainer",
+    "stock-trainer": "from transformers import Seq2SeqTrainer",
+    "main-block": "if __name__ == '__main__':\n    print('secret')",
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_module_that_imports_a_training_script_is_refused(export_files, script):
+    sources = {
+        "user_model.py": "from user_script import SIZE\nclass Model: pass",
+        "user_script.py": f"SIZE = 1\n{SCRIPTS[script]}",
+    }
+    with pytest.raises(UserInputError, match=r"user_script\.py is a script"):
+        export_files(sources)
+
+
+def test_export_imports_no_module_of_the_user(export_files):
+    sources = {
+        "user_model.py": "class Model:\n    def train(self):\n        import user_script",
+        "user_script.py": "raise SystemExit",
+    }
+    with pytest.raises(UserInputError, match="user_script must be imported at the top level"):
+        export_files(sources)
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ("from modeling_hhrrs import ReviewTable\nclass Model:\n    table = ReviewTable", "ReviewTable"),
+        ("from modeling_hhrrs.data.splits import Split\nclass Model: pass", "modeling_hhrrs.data.splits"),
+        ("import modeling_hhrrs\nclass Model: pass", "must be `from modeling_hhrrs import"),
+        ("class Model: pass\nmodel = Model()", "is a script"),
+        (SAVE_ON_IMPORT_SOURCE, "is a script"),
         ("def create():\n    class Model: pass\n    return Model\nModel = create()", "top level"),
     ],
 )
