@@ -58,6 +58,7 @@ class InferenceOptions:
     cuda_graphs: bool | None = field(
         default=None, metadata={"help": "On a GPU, replay the encoder and each decoding step as CUDA graphs."}
     )
+    trust_remote_code: bool = field(default=False, metadata={"help": "Run the code of a subclass's checkpoint."})
 
 
 class Predictor:
@@ -92,11 +93,11 @@ class Predictor:
         options = self.options
         model: HHRRSForConditionalGeneration
         if options.dtype == "int8":
-            model = load_trained_model(options.model, dtype="float32").to_int8()
+            model = load_trained_model(options.model, options.trust_remote_code, dtype="float32").to_int8()
         else:
             fastest_dtype = "bfloat16" if has_fast_bf16() else "float32"
             dtype = fastest_dtype if options.dtype == "auto" else options.dtype
-            model = load_trained_model(options.model, dtype=dtype).to(self.state.device)
+            model = load_trained_model(options.model, options.trust_remote_code, dtype=dtype).to(self.state.device)
         if options.cuda_graphs and not is_on_gpu(model):
             raise UserInputError(f"--cuda_graphs needs a model on a CUDA GPU, but its device is {model.device}.")
         if options.cuda_graphs is not None:
@@ -104,7 +105,7 @@ class Predictor:
         return model
 
     def read_history(self, **changed_options: Any) -> tuple[pa.Table, dict[str, str]]:
-        """All the reviews of `options.history`, which must be set, and its column for each field.
+        """Returns all the reviews of `options.history`, which must be set, and its column for each field.
 
         Args:
             changed_options: Fields of `ReadOptions` that differ from this predictor's.
@@ -132,7 +133,7 @@ class Predictor:
                 )
 
     def create_pipeline(self, history: ReviewTable, **pipeline_options: object) -> HHRRSPipeline:
-        """A pipeline with this predictor's options. `pipeline_options` add to them, or override them."""
+        """Creates a pipeline with this predictor's options. `pipeline_options` add to them, or override them."""
         options = {name: getattr(self.options, name) for name in _PIPELINE_OPTIONS} | pipeline_options
         explicit_options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         pipeline = HHRRSPipeline(self.model, history, device=self.model.device, **explicit_options)

@@ -200,8 +200,12 @@ class _StudyRunner:
                 predictions = BASELINES[run.reference](self._create_training_job(run), self.training_reviews, texts)
             allow_later_reviews = False
         else:
-            # The paper's protocol: a prediction does not see the review's own rating.
-            predictor = Predictor(InferenceOptions(str(self.directory.get_model_path(run)), use_rating=False))
+            options = InferenceOptions(
+                str(self.directory.get_model_path(run)),
+                use_rating=False,  # the paper's protocol: a prediction does not see the review's own rating
+                trust_remote_code=bool(run.typed_flags.get("trust_remote_code")),
+            )
+            predictor = Predictor(options)
             predictions = predict_reviews(predictor, self.scored_reviews, self.history)
             allow_later_reviews = predictor.allow_later_reviews
         metrics = create_report(
@@ -218,7 +222,7 @@ class _StudyRunner:
 
 
 def _collect_trained_digests(training_reviews: pa.Table, runs: Sequence[Run]) -> np.ndarray:
-    """The digests of `training_reviews`, and of the reviews that any checkpoint fine-tuned by `runs` was trained on.
+    """Collects the digests of `training_reviews`, and of the training reviews of each checkpoint of `runs`.
 
     All runs are scored on the same reviews, so a review that one of them has seen is excluded for all.
     """

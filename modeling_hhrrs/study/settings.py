@@ -20,12 +20,12 @@ Settings = dict[str, object]
 # setting at that value, so stored results keep their keys. A new processor or training setting needs an entry here.
 ADDED_SETTINGS: Settings = {"summary_statistics": False, **get_earlier_settings(4)}
 
-_WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter", "language"}
+_WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter", "language", "trust_remote_code"}
 _LEARNING_RATES = ("learning_rate", "new_module_learning_rate", "bias_learning_rate")
 
 
 def resolve_settings(flags: Mapping[str, object], is_reference: bool) -> Settings:
-    """The settings that a run's key hashes. They are equal for any two spellings of one run, on any hardware.
+    """Returns the settings that a run's key hashes, which are equal for any spelling of it, on any hardware.
 
     Settings at transformers' own defaults are omitted, since its releases add and remove arguments.
 
@@ -51,12 +51,12 @@ def _is_in_key(name: str, value: object) -> bool:
 
 
 def _normalize_number(value: object) -> object:
-    """JSON distinguishes 1.0 from 1, and a field of type `float | int` can hold either."""
+    """Converts a `value` of 1.0 to 1: JSON distinguishes them, and a field of type `float | int` holds either."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _resolve_learning_rates(values: Mapping[str, object]) -> Settings:
-    """The default of each learning rate is derived from the one before it."""
+    """Returns the learning rates of `values`, each default being derived from the rate before it."""
     learning_rates: dict[str, Any] = {name: values[name] for name in _LEARNING_RATES}
     arguments = HHRRSTrainingArguments(bf16=False, **learning_rates)
     return {name: getattr(arguments, name) for name in _LEARNING_RATES}
