@@ -40,6 +40,7 @@ class JobOptions:
         default=False,
         metadata={"help": "Keep the backbone's attention and activation dropout, which is slow on a CPU."},
     )
+    trust_remote_code: bool = field(default=False, metadata={"help": "Run the code of a subclass's checkpoint."})
 
     def __post_init__(self) -> None:
         if self.language is not None and not re.fullmatch(rf"{_LANGUAGE_CODE}(,{_LANGUAGE_CODE})*", self.language):

@@ -12,7 +12,7 @@ from ..data.scales import check_scale
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
-from ..runtime.loading import get_processor, load_weights, read_config
+from ..runtime.loading import get_processor, load_weights, read_config, resolve_model_class
 from .flags import load_recipe
 from .settings import CONFIG_SETTINGS, PROCESSOR_SETTINGS
 
@@ -24,6 +24,7 @@ def initialize_model(
     rating_scale: int | None = None,
     model_class: type[HHRRSForConditionalGeneration] = HHRRSForConditionalGeneration,
     inner_dropout: bool | None = None,
+    trust_remote_code: bool = False,
     **settings: object,
 ) -> HHRRSForConditionalGeneration:
     """A model to train, in fp32, with its processor as `model.processor`.
@@ -34,9 +35,11 @@ def initialize_model(
         rating_scale: The highest rating. By default 5 or, for a trained model, its own.
         model_class: `HHRRSForConditionalGeneration` or a subclass.
         inner_dropout: Keeps a BART's attention and activation dropout. By default off, unless the recipe sets it.
+        trust_remote_code: Runs the checkpoint's code, so that a subclass's checkpoint gives that subclass.
         settings: Fields of the config and the processor, such as `history_size=6`. They override the recipe.
     """
     name = fspath(model_name_or_path)
+    model_class = resolve_model_class(model_class, name, trust_remote_code)
     config, is_trained = read_config(name, cast(type[HHRRSConfig], model_class.config_class))
     subclass_fields = {field.name for field in fields(config)} - {field.name for field in fields(HHRRSConfig)}
     config_names = CONFIG_SETTINGS.keys() | subclass_fields
@@ -60,7 +63,7 @@ def initialize_model(
                     f"{name} was trained with {key}={getattr(config, key)}, "
                     f"so {key} cannot change to {config_settings[key]}."
                 )
-        model = load_weights(model_class, name, **config_settings, dtype="float32")
+        model = load_weights(model_class, name, trust_remote_code, **config_settings, dtype="float32")
         trained_processor = get_processor(model)
         tokenizer = trained_processor.tokenizer
         processor_settings = {key: getattr(trained_processor, key) for key in PROCESSOR_SETTINGS} | processor_settings
@@ -71,7 +74,7 @@ def initialize_model(
             config_settings |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
         config.update(config_settings)
         model = load_weights(model_class, name, config=config, dtype="float32")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         tokenizer.model_max_length = min(tokenizer.model_max_length, config.max_position_embeddings)
 
     processor_settings |= _get_ablated_inputs(model.config)

@@ -146,7 +146,11 @@ def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSFor
         settings["rating_task"] = False
     set_seed(job.training_arguments.seed)
     return initialize_model(
-        job.model_name_or_path, rating_scale=rating_scale, inner_dropout=job.inner_dropout, **settings
+        job.model_name_or_path,
+        rating_scale=rating_scale,
+        inner_dropout=job.inner_dropout,
+        trust_remote_code=job.trust_remote_code,
+        **settings,
     )
 
 
