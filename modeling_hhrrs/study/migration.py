@@ -81,8 +81,9 @@ def migrate_study(directory: Path, runs: Iterable[Run], data_fingerprint: str, s
 
 
 def _get_release_0_2_flags(run: Run) -> Flags:
-    """The flags that release 0.2 hashed for `run`."""
-    flags = {"num_train_epochs": ["2"]} | {name: run.flags[name] for name in run.flags if name not in ADDED_SETTINGS}
+    """Returns the flags that release 0.2 hashed for `run`."""
+    later_names = {*ADDED_SETTINGS, "trust_remote_code"}
+    flags = {"num_train_epochs": ["2"]} | {name: run.flags[name] for name in run.flags if name not in later_names}
     for name, (default, omitted_value) in _KEYED_MODEL_FLAGS.items():
         if not run.reference:
             flags.setdefault(name, [default])

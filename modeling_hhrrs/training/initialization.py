@@ -14,7 +14,7 @@ from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..review_tokens import adapt_tokenizer
 from ..reviews import UserInputError
-from ..runtime.loading import get_processor, load_weights, read_config
+from ..runtime.loading import get_processor, load_weights, read_config, resolve_model_class
 from .flags import load_recipe
 from .settings import CONFIG_SETTINGS, PROCESSOR_SETTINGS
 
@@ -29,6 +29,7 @@ def initialize_model(
     model_class: type[HHRRSForConditionalGeneration] = HHRRSForConditionalGeneration,
     inner_dropout: bool | None = None,
     language: str | None = None,
+    trust_remote_code: bool = False,
     **settings: object,
 ) -> HHRRSForConditionalGeneration:
     """Builds a model to train, in fp32, with its processor as `model.processor`.
@@ -40,9 +41,11 @@ def initialize_model(
         model_class: `HHRRSForConditionalGeneration` or a subclass.
         inner_dropout: Keeps a BART's attention and activation dropout. By default off, unless the recipe sets it.
         language: The reviews' ISO 639 code, such as "de", which an mBART-50 needs.
+        trust_remote_code: Runs the checkpoint's code, so that a subclass's checkpoint gives that subclass.
         settings: Fields of the config and the processor, such as `history_size=6`. They override the recipe.
     """
     name = fspath(model_name_or_path)
+    model_class = resolve_model_class(model_class, name, trust_remote_code)
     config, is_trained = read_config(name, cast(type[HHRRSConfig], model_class.config_class))
     subclass_fields = {field.name for field in fields(config)} - {field.name for field in fields(HHRRSConfig)}
     config_names = CONFIG_SETTINGS.keys() | subclass_fields
@@ -66,7 +69,7 @@ def initialize_model(
                     f"{name} was trained with {key}={getattr(config, key)}, "
                     f"so {key} cannot change to {config_settings[key]}."
                 )
-        model = load_weights(model_class, name, **config_settings, dtype="float32")
+        model = load_weights(model_class, name, trust_remote_code, **config_settings, dtype="float32")
         trained_processor = get_processor(model)
         tokenizer = trained_processor.tokenizer
         processor_settings = {key: getattr(trained_processor, key) for key in PROCESSOR_SETTINGS} | processor_settings
@@ -75,7 +78,7 @@ def initialize_model(
             config_settings["rating_scale"] = rating_scale
         if not inner_dropout:
             config_settings |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
-        tokenizer = _load_backbone_tokenizer(name, language or flags.get("language"))
+        tokenizer = _load_backbone_tokenizer(name, language or flags.get("language"), trust_remote_code)
         tokenizer.model_max_length = min(tokenizer.model_max_length, config.max_position_embeddings)
         config.update(config_settings | {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_IDS})
         model = load_weights(model_class, name, config=config, dtype="float32")
@@ -89,9 +92,9 @@ def initialize_model(
     return model
 
 
-def _load_backbone_tokenizer(name: str, language: str | None) -> PreTrainedTokenizerBase:
+def _load_backbone_tokenizer(name: str, language: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     """Loads the tokenizer of the backbone `name`. A multilingual one is set to the first code in `language`."""
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if isinstance(tokenizer, MBart50Tokenizer):
         tokens = {token.partition("_")[0]: token for token in FAIRSEQ_LANGUAGE_CODES}
         if (token := tokens.get((language or "").partition(",")[0])) is None:

@@ -150,6 +150,7 @@ def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSFor
         rating_scale=rating_scale,
         inner_dropout=job.inner_dropout,
         language=job.language,
+        trust_remote_code=job.trust_remote_code,
         **settings,
     )
 
