@@ -10,6 +10,7 @@ import json
 import os
 import resource
 import time
+from functools import partial
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
@@ -17,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
-from modeling_hhrrs import HHRRSConfig, HHRRSProcessor, ReviewTable, load_reviews
+from modeling_hhrrs import HHRRSConfig, HHRRSProcessor, HHRRSTrainingArguments, ReviewTable, load_reviews
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.training.dataset import ExampleCollator, ReviewDataset, TrainingSampler
 
@@ -34,10 +35,9 @@ def main() -> None:
     dataset = ReviewDataset(reviews, ReviewTable(reviews), processor)
     dataset.yields_examples = True
     collator = ExampleCollator(processor, HHRRSConfig())  # with the padding to buckets that a GPU gets
+    training_arguments = HHRRSTrainingArguments(use_cpu=True)
     for epoch in range(2):
-        sampler = TrainingSampler(
-            dataset, "group_by_length", step_size=args.batch_size, length_multiple=1, seed=epoch, get_epoch=lambda: 0
-        )
+        sampler = TrainingSampler(dataset, training_arguments, args.batch_size, get_epoch=partial(float, epoch))
         start_time = time.process_time()
         count = sum(
             len(batch["labels"]) for batch in DataLoader(dataset, args.batch_size, None, sampler, collate_fn=collator)

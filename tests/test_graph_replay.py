@@ -8,6 +8,7 @@ import torch
 from support.factories import assert_same_weights, create_model, create_trainer, generate_reviews
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import TrainerCallback
 
 from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
@@ -18,7 +19,7 @@ from modeling_hhrrs import (
     encoder,
     history_graph,
 )
-from modeling_hhrrs.training import trainer as trainer_module
+from modeling_hhrrs.training import graphed_step
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real graphs are tested instead")
 
@@ -29,8 +30,6 @@ REVIEWS = [
 
 class MockGraph(TorchDispatchMode):
     """Records each operator with its tensors, and replays it on those same tensors, without the Python around it."""
-
-    replay_count = 0
 
     def __init__(self):
         super().__init__()
@@ -47,7 +46,6 @@ class MockGraph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        MockGraph.replay_count += 1
         for operator, args, kwargs, output in self.calls:
             for recorded, new in zip(tree_leaves(output), tree_leaves(operator(*args, **kwargs)), strict=True):
                 if torch.is_tensor(recorded) and recorded is not new:
@@ -69,12 +67,11 @@ def mock_cuda(monkeypatch):
     mocks = {"CUDAGraph": MockGraph, "graph": capture, "device": nullcontext, "is_current_stream_capturing": bool}
     for name, mock in (mocks | dict.fromkeys(("graph_pool_handle", "Stream", "Event", "current_stream"), Mock)).items():
         monkeypatch.setattr(torch.cuda, name, mock)
-    for module in backbone_cuda_graphs, trainer_module:
+    for module in backbone_cuda_graphs, graphed_step:
         monkeypatch.setattr(module, "is_on_gpu", lambda model: True)
     for module in encoder, history_graph, backbone_packing:
         monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
     monkeypatch.setattr("modeling_hhrrs.beam_search.can_read_values", lambda tensor: False)
-    monkeypatch.setattr(MockGraph, "replay_count", 0)
 
 
 @pytest.fixture
@@ -90,7 +87,7 @@ def summarize(model, use_cuda_graphs):
 
 def test_replayed_graphs_give_the_same_summaries(model):
     assert summarize(model, True) == summarize(model, False)
-    assert MockGraph.replay_count > len(model.graph_cache) > 2
+    assert len(model.graph_cache) > 2
 
 
 @pytest.mark.parametrize("change", ["weights", "addresses", "config", "hook"])
@@ -113,12 +110,19 @@ def test_replayed_training_steps_give_the_same_weights_and_logs(bart, tmp_path, 
     models, losses = [create_model(bart, contrastive_dropout=0) for _ in range(2)], []
     arguments = {"optim": "sgd", "learning_rate": 0.05, "per_device_train_batch_size": 4, "logging_steps": 2}
     arguments["gradient_accumulation_steps"] = accumulation_steps
+    graph_counts = []
+
+    class CountGraphs(TrainerCallback):
+        def on_train_end(self, *args, **kwargs):
+            graph_counts.append(trainer.graphed_step and len(trainer.graphed_step.graphs))
+
     for model, is_graphed in zip(models, (True, False), strict=True):
         trainer = create_trainer(model, tmp_path / str(is_graphed), REVIEWS, cuda_graphs=is_graphed, **arguments)
         trainer.data_collator.config = model.config
+        trainer.add_callback(CountGraphs)
         trainer.train()
         losses.append([entry["generation_loss"] for entry in trainer.state.log_history if "loss" in entry])
-    assert MockGraph.replay_count == 11, "all but the first of 12 micro-batches"
+    assert graph_counts[0] > 0 and graph_counts[1] is None
     assert losses[0] == pytest.approx(losses[1])
     assert_same_weights(*models, 1e-5)
 

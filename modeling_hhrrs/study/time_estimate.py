@@ -11,7 +11,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 from ..data.tables import sample_evenly
 from ..processing_hhrrs import HistorySource
 from ..runtime.memory import retain_freed_memory
-from ..training.attributes import override_attributes
+from ..training.arguments import copy_arguments
 from ..training.dataset import select_labelled_rows
 from ..training.runner import TrainingJob, initialize_job_model
 from ..training.runs import RunDirectory, get_checkpoint_step
@@ -47,7 +47,7 @@ class _EpochTimer(TrainerCallback):
 def estimate_training_seconds(
     job: TrainingJob, reviews: pa.Table, history: HistorySource, rating_scale: int | None
 ) -> float:
-    """The time that `job` needs for the steps after its last checkpoint, with `reviews` as its training split."""
+    """Estimates the time of the steps of `job` after its last checkpoint, with `reviews` as its training split."""
     retain_freed_memory()
     model = initialize_job_model(job, rating_scale)
     rows = select_labelled_rows(reviews, model.config.rating_task)
@@ -60,12 +60,10 @@ def estimate_training_seconds(
     lengths = pa.table({"row": rows, "length": pc.utf8_length(reviews["text"]).take(rows)}).sort_by("length")
     sample = reviews.take(sample_evenly(lengths, min(step_count, _MEASURED_STEP_COUNT) * step_size)["row"])
     timer = _EpochTimer()
-    with (
-        tempfile.TemporaryDirectory(prefix="hhrrs-") as directory,
-        override_attributes(arguments, **_PROBE_ARGUMENTS, output_dir=directory),
-    ):
+    with tempfile.TemporaryDirectory(prefix="hhrrs-") as directory:
+        probe_arguments = copy_arguments(arguments, **_PROBE_ARGUMENTS, output_dir=directory)
         trainer = HHRRSTrainer(
-            model, arguments, train_dataset=sample, callbacks=[timer], history=history, rating_scale=rating_scale
+            model, probe_arguments, train_dataset=sample, callbacks=[timer], history=history, rating_scale=rating_scale
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

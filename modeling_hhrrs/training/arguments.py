@@ -1,5 +1,6 @@
 """`Seq2SeqTrainingArguments` with defaults that suit HHRRS, and the few settings that it lacks."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,10 +12,20 @@ from ..backbone_cpu_kernels import has_fast_bf16
 from ..reviews import UserInputError
 
 Value = TypeVar("Value")
+Arguments = TypeVar("Arguments", bound=Seq2SeqTrainingArguments)
 
 # Each default is `multiplier` times the rate before it, up to `maximum`, and never below that rate. A bias has few
 # weights, each of which must move far.
 _DERIVED_LEARNING_RATES = {"new_module_learning_rate": (10, 5e-4), "bias_learning_rate": (40, 0.02)}
+_REQUIRED_VALUES = {
+    # Another value would hand `compute_metrics` something other than every review's token ids, in the data's order.
+    "batch_eval_metrics": False,
+    "eval_do_concat_batches": True,
+    "include_for_metrics": [],
+    "dataloader_in_order": True,
+    # Such a checkpoint is saved without notifying the callbacks, so it would get no manifest and never be resumed.
+    "enable_jit_checkpoint": False,
+}
 
 
 def _create_flag(default: Value, help: str) -> Value:
@@ -81,9 +92,35 @@ class HHRRSTrainingArguments(Seq2SeqTrainingArguments):
 
     def derive_learning_rates(self) -> None:
         """Sets the rates that were not given from `learning_rate`, which a hyperparameter search changes."""
-        rate = self.learning_rate
+        rate, previous_rates = self.learning_rate, self.derived_learning_rates
+        self.derived_learning_rates = {}  # a copy of the arguments shares the previous dict
         for name, (multiplier, maximum) in _DERIVED_LEARNING_RATES.items():
-            if getattr(self, name) in (None, self.derived_learning_rates.pop(name, None)):
+            if getattr(self, name) in (None, previous_rates.get(name)):
                 self.derived_learning_rates[name] = max(rate, min(multiplier * rate, maximum))
                 setattr(self, name, self.derived_learning_rates[name])
             rate = getattr(self, name)
+
+
+def copy_arguments(args: Arguments, **changes: object) -> Arguments:
+    """Copies `args` with `changes`. `dataclasses.replace` would set up the devices and derive the defaults again."""
+    copied = copy.copy(args)
+    vars(copied).update(changes)
+    return copied
+
+
+def create_base_arguments(args: Arguments) -> Arguments:
+    """Checks `args`, and returns the copy that the base class of `HHRRSTrainer` gets."""
+    for name, required in _REQUIRED_VALUES.items():
+        if (value := getattr(args, name, required)) != required:
+            raise UserInputError(f"HHRRSTrainer supports only {name}={required}, got {value}.")
+    # transformers minimizes only a metric whose name ends in "loss".
+    is_error_metric = (args.metric_for_best_model or "").removesuffix("_balanced").endswith("mae")
+    return copy_arguments(
+        args,
+        greater_is_better=False if is_error_metric else args.greater_is_better,
+        remove_unused_columns=False,  # the collator needs the reviews' fields
+        hub_private_repo=args.hub_private_repo is not False,
+        # `CheckpointCallback` deletes and uploads instead, once the new checkpoint is complete.
+        save_total_limit=None,
+        push_to_hub=False,
+    )

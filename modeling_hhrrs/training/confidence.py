@@ -37,7 +37,7 @@ def fit_confidence(config: HHRRSConfig, evaluation: Evaluation) -> None:
 
 
 def _fit_weights(features: np.ndarray, targets: np.ndarray) -> list[float]:
-    """Logistic regression to `targets` from 0 to 1: each row is a positive and a negative example, weighted."""
+    """Regresses `targets` from 0 to 1 on `features`: each row is a positive and a negative example, weighted."""
     scaler = StandardScaler().fit(features)
     targets = targets.clip(1e-3, 1 - 1e-3)
     regression = LogisticRegression(C=1.0).fit(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset, Sampler
+from transformers import TrainingArguments
 
 from ..backbone_packing import ModelInputs, plan_packing
 from ..configuration_hhrrs import HHRRSConfig
@@ -35,7 +36,7 @@ class ExampleCollator:
 
 
 def select_labelled_rows(reviews: pa.Table, has_rating_task: bool) -> np.ndarray:
-    """The indices of the training reviews that have a target. The others still serve as history."""
+    """Returns the indices of the `reviews` that have a summary or, under `has_rating_task`, a rating."""
     has_target = get_validity_mask(reviews, "summary")
     if has_rating_task:
         has_target = has_target | get_validity_mask(reviews, "rating")
@@ -84,12 +85,20 @@ class ReviewDataset(Dataset[Review | Example]):
         return [self.examples[index] for index in indices]
 
     def sort_by_length(self, indices: np.ndarray) -> np.ndarray:
-        """`indices`, longest input first."""
+        """Sorts `indices`, longest input first."""
         lengths = [example.input_length for example in self.get_examples(indices.tolist())]
         return indices[np.argsort(-np.array(lengths), kind="stable")]
 
+    def get_evaluation_indices(self, args: TrainingArguments) -> list[int]:
+        """Sets `evaluation_order`, and returns it padded to whole batches under `args.dataloader_drop_last`."""
+        if not len(self):
+            raise UserInputError("There are no reviews to evaluate on.")
+        self.evaluation_order = self.sort_by_length(np.arange(len(self))).tolist()
+        padding_count = -len(self) % (args.eval_batch_size * args.world_size) if args.dataloader_drop_last else 0
+        return self.evaluation_order + [PADDING_INDEX] * padding_count
+
     def restore_order(self, values: np.ndarray) -> np.ndarray:
-        """Puts rows that came in `evaluation_order` in this data set's order, without those that pad a rank's batch."""
+        """Puts `values`, which are in `evaluation_order`, in this data set's order, and drops the rows of padding."""
         return values[: len(self)][np.argsort(self.evaluation_order)]
 
 
@@ -99,30 +108,23 @@ class TrainingSampler(Sampler[int]):
     So a run has the same steps however they are divided into micro-batches or ranks, and after a resume.
 
     Args:
-        strategy: One of `SAMPLING_STRATEGIES`.
-        step_size: The number of reviews in an optimizer step.
-        length_multiple: The last step is padded to a multiple of this, where accelerate would repeat real reviews.
+        batch_size: The number of reviews in one rank's micro-batch.
         get_epoch: Gives the number of completed epochs, with the fraction of the current one.
     """
 
     def __init__(
-        self,
-        dataset: ReviewDataset,
-        strategy: str,
-        step_size: int,
-        length_multiple: int,
-        seed: int,
-        get_epoch: Callable[[], float],
+        self, dataset: ReviewDataset, args: TrainingArguments, batch_size: int, get_epoch: Callable[[], float]
     ) -> None:
-        if strategy not in SAMPLING_STRATEGIES:
+        self.strategy = args.train_sampling_strategy
+        if self.strategy not in SAMPLING_STRATEGIES:
             raise UserInputError(
-                f"train_sampling_strategy must be one of {', '.join(SAMPLING_STRATEGIES)}, got {strategy!r}."
+                f"train_sampling_strategy must be one of {', '.join(SAMPLING_STRATEGIES)}, got {self.strategy!r}."
             )
         self.dataset = dataset
-        self.strategy = strategy
-        self.step_size = step_size
-        self.padding_count = -len(dataset) % length_multiple
-        self.seed = seed
+        self.step_size = batch_size * args.world_size * args.gradient_accumulation_steps
+        # accelerate would fill the ranks' last batches by repeating real reviews.
+        self.padding_count = -len(dataset) % (batch_size * args.world_size) if args.world_size > 1 else 0
+        self.seed = args.seed if args.data_seed is None else args.data_seed
         self.get_epoch = get_epoch
 
     def __len__(self) -> int:
@@ -140,7 +142,7 @@ class TrainingSampler(Sampler[int]):
         yield from [PADDING_INDEX] * self.padding_count
 
     def _group_by_length(self, generator: np.random.Generator, resume_index: float) -> Iterator[int]:
-        """A random order, in which each window is sorted by length and its steps are shuffled."""
+        """Yields an order from `generator`. Each window from `resume_index` on is sorted, and its steps shuffled."""
         order = generator.permutation(len(self.dataset))
         window_size = _STEPS_PER_WINDOW * self.step_size
         for start in range(0, len(order), window_size):

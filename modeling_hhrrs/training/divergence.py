@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from ..checkpoint import has_diverged_weights
 from ..reviews import UserInputError
@@ -14,10 +15,18 @@ class DivergenceError(UserInputError, RuntimeError):
     """A loss or a weight is NaN or has overflowed."""
 
 
-def check_losses(trainer: Trainer, logs: Mapping[str, float]) -> None:
-    for name, value in logs.items():
-        if name.endswith("loss") and not math.isfinite(value):
-            raise _create_error(trainer, f"{name} is {value}")
+@dataclass
+class DivergenceCallback(TrainerCallback):
+    """Checks the losses and the weights of `trainer` at each log, which synchronizes with the device anyway."""
+
+    trainer: Trainer
+
+    def on_log(self, *args: object, logs: Mapping[str, float], **kwargs: object) -> None:  # type: ignore[override]
+        for name, value in logs.items():
+            if name.endswith("loss") and not math.isfinite(value):
+                raise _create_error(self.trainer, f"{name} is {value}")
+        if "loss" in logs or "train_loss" in logs:
+            check_weights(self.trainer)
 
 
 def check_weights(trainer: Trainer) -> None:

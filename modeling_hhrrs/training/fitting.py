@@ -48,7 +48,7 @@ def has_adapter(model: HHRRSForConditionalGeneration) -> bool:
 
 
 def _is_untrained_lora(model: HHRRSForConditionalGeneration) -> bool:
-    """LoRA initialises each matrix B to zero."""
+    """Returns whether each LoRA matrix B of `model` still has its initial value of zero."""
     matrices = [parameter for name, parameter in model.named_parameters() if ".lora_B." in name]
     return bool(matrices) and not any(matrix.any() for matrix in matrices)
 

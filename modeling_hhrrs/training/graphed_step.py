@@ -1,12 +1,14 @@
 """A training step's forward and backward pass as a CUDA graph."""
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
+from accelerate import DistributedType
 from torch import Tensor, nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, Trainer
 
-from ..backbone_cuda_graphs import GraphCache, compute_fingerprint
+from ..backbone_cuda_graphs import GraphCache, compute_fingerprint, is_on_gpu
 from ..backbone_packing import ModelInputs
 from ..reviews import UserInputError
 
@@ -19,18 +21,15 @@ _CONFLICTING_ARGUMENTS = (
 )
 
 
-def check_cuda_graph_support(
-    model: PreTrainedModel, args: TrainingArguments, trainer_conflicts: Mapping[str, bool]
-) -> None:
-    """A replay runs no Python, so it suits only the built-in loss, and no feature that hooks into a pass.
-
-    Args:
-        trainer_conflicts: By its description, whether the trainer has each conflicting feature.
-    """
+def check_cuda_graph_support(trainer: Trainer, has_custom_loss: bool) -> None:
+    """Refuses `has_custom_loss`, and each feature of `trainer` that hooks into a pass: a replay runs no Python."""
+    args, model = trainer.args, cast(PreTrainedModel, trainer.model)
     conflicts = {
         **{name: bool(getattr(args, name)) for name in _CONFLICTING_ARGUMENTS},
         f"optim={args.optim}": any(name in args.optim for name in ("lomo", "layerwise")),
-        **trainer_conflicts,
+        "several devices": trainer.accelerator.distributed_type != DistributedType.NO or args.n_gpu > 1,
+        "a custom loss": has_custom_loss,
+        f"device={args.device}": not is_on_gpu(model),
         "an adapter, a subclass, hooks, LayerDrop or full_determinism": not compute_fingerprint(model.train()),
     }
     for description, is_present in conflicts.items():
@@ -44,7 +43,7 @@ class GraphedStep:
     A graph writes to fixed addresses, so the gradients live in buffers that are attached again after `zero_grad`.
     """
 
-    def __init__(self, model: PreTrainedModel, compute_loss: Callable[..., Tensor | tuple[Tensor, object]]) -> None:
+    def __init__(self, model: PreTrainedModel, compute_loss: Callable[..., tuple[Tensor, object]]) -> None:
         self.model = model
         self.compute_loss = compute_loss
         self.graphs = GraphCache()
@@ -53,8 +52,7 @@ class GraphedStep:
         self._gradients: list[Tensor] = []
 
     def prepare(self) -> bool:
-        """Puts the model in training mode, and returns whether `run` can take the next micro-batch."""
-        self.model.train()
+        """Allocates the gradient buffers if the model has changed, and returns whether `run` can take a micro-batch."""
         if not self.graphs.validate(self.model):
             return False
         if self._fingerprint is not self.graphs.fingerprint:
@@ -63,8 +61,8 @@ class GraphedStep:
             self._gradients = [torch.empty_like(parameter) for parameter in self._parameters]
         return True
 
-    def run(self, inputs: ModelInputs, loss_counts: Tensor) -> Tensor:
-        """The micro-batch's loss. `loss_counts` are the counts of each term in the whole optimizer step."""
+    def run(self, inputs: Mapping[str, Tensor | int], loss_counts: Tensor) -> Tensor:
+        """Returns the loss of `inputs`. `loss_counts` are the counts of each term in the whole optimizer step."""
         stale_buffers = []
         for parameter, buffer in zip(self._parameters, self._gradients, strict=True):
             if parameter.grad is None:
@@ -84,7 +82,6 @@ class GraphedStep:
 
     def _accumulate_gradients(self, inputs: ModelInputs) -> dict[str, Tensor]:
         model_inputs = {name: value for name, value in inputs.items() if name != "loss_counts"}
-        loss = self.compute_loss(self.model, model_inputs, num_items_in_batch=inputs["loss_counts"])
-        assert isinstance(loss, Tensor)
+        loss, _ = self.compute_loss(self.model, model_inputs, inputs["loss_counts"])
         torch._foreach_add_(self._gradients, torch.autograd.grad(loss, self._parameters, materialize_grads=True))
         return {"loss": loss.detach()}

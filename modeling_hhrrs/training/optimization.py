@@ -1,7 +1,7 @@
 """Which parameters are trained, in which dtype, and at which learning rate."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
@@ -14,11 +14,14 @@ from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..reviews import UserInputError
 from .arguments import HHRRSTrainingArguments
 
+# Substrings of the names of the parameters that `bias_learning_rate` applies to, where the model has them.
+_BIAS_PATTERNS = ("phrases.", "from_counts.")
+
 logger = logging.getLogger(__name__)
 
 
 def freeze_parameters(model: HHRRSForConditionalGeneration, args: HHRRSTrainingArguments) -> None:
-    """Applies `freeze_embeddings` and `frozen_encoder_share`."""
+    """Freezes the parts of `model` that `args.freeze_embeddings` and `args.frozen_encoder_share` select."""
     encoder = model.get_encoder()
     layers = encoder.layers[: int(args.frozen_encoder_share * len(encoder.layers))]
     if args.freeze_embeddings:
@@ -32,14 +35,25 @@ def freeze_parameters(model: HHRRSForConditionalGeneration, args: HHRRSTrainingA
 
 
 def upcast_fp16_weights(model: nn.Module) -> None:
-    """AdamW's epsilon underflows in fp16, which makes the first update NaN. `fp16=True` needs fp32 weights too."""
+    """Converts an fp16 `model` to fp32, since AdamW's epsilon underflows in fp16 and makes the first update NaN."""
     if any(parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()):
         model.float()
 
 
+def share_token_embeddings(model: HHRRSForConditionalGeneration) -> None:
+    """Makes the encoder and the decoder of `model` use the module of the input embeddings, and not only its weight.
+
+    accelerate gives that module an FSDP group of its own, and FSDP2 refuses a parameter that is in two groups.
+    """
+    embeddings = model.get_input_embeddings()
+    for stack in model.get_encoder(), model.get_decoder():
+        if stack.embed_tokens.weight is embeddings.weight:
+            stack.register_module("embed_tokens", embeddings)
+
+
 @contextmanager
 def track_replaced_parameters(model: nn.Module, optimizer: Optimizer | None) -> Iterator[None]:
-    """Makes an existing `optimizer` train the parameters that are replaced inside the block, as a grown table's is."""
+    """Makes an existing `optimizer` train the parameters of `model` that the block replaces, such as a table's."""
     old_parameters = dict(model.named_parameters())
     yield
     if optimizer is None:
@@ -49,29 +63,17 @@ def track_replaced_parameters(model: nn.Module, optimizer: Optimizer | None) -> 
         group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
 
-def get_learning_rate_patterns(model: HHRRSForConditionalGeneration) -> dict[str, Sequence[str]]:
-    """For each learning-rate argument, the substrings of the names of its parameters. A later argument wins."""
-    config = model.config
-    has_history = config.customer_graph or config.product_graph
-    is_bias_enabled = {
-        "phrases.": has_history and config.phrase_bias,
-        "from_counts.": has_history and config.rating_task and config.rating_bias,
-    }
-    return {
-        "new_module_learning_rate": model.new_modules,
-        "bias_learning_rate": [pattern for pattern, is_enabled in is_bias_enabled.items() if is_enabled],
-    }
-
-
 def apply_learning_rates(
-    optimizer: Optimizer, model: nn.Module, patterns: dict[str, Sequence[str]], args: HHRRSTrainingArguments
+    optimizer: Optimizer, model: HHRRSForConditionalGeneration, args: HHRRSTrainingArguments
 ) -> None:
-    """Moves the parameters that match `patterns` into groups with their argument's rate, and their own weight decay.
+    """Moves the new modules and the biases of `model` into groups of `optimizer` that have their rates from `args`.
 
     Raises:
-        UserInputError: A pattern matches no parameter.
+        UserInputError: An entry of `model.new_modules` matches no parameter.
     """
     named_parameters = dict(model.named_parameters())
+    bias_patterns = [pattern for pattern in _BIAS_PATTERNS if any(pattern in name for name in named_parameters)]
+    patterns = {"new_module_learning_rate": model.new_modules, "bias_learning_rate": bias_patterns}  # the later wins
     for argument, argument_patterns in patterns.items():
         learning_rate = getattr(args, argument)
         if not argument_patterns and argument not in args.derived_learning_rates:

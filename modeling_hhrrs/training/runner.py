@@ -77,7 +77,7 @@ class TrainingJob(JobOptions):
 
 
 def run_training(job: TrainingJob, callbacks: Sequence[TrainerCallback] = ()) -> tuple[HHRRSTrainer, dict[str, float]]:
-    """Trains, or resumes an interrupted run of the same job, and saves the model in `output_dir`.
+    """Trains, or resumes an interrupted run of `job`, with `callbacks`, and saves the model in `output_dir`.
 
     Returns:
         The trainer, and the training metrics together with those of the final weights on the validation split.
@@ -101,7 +101,7 @@ def run_training(job: TrainingJob, callbacks: Sequence[TrainerCallback] = ()) ->
 
 
 def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = ()) -> HHRRSTrainer:
-    """Reads the job's data, and initializes its model."""
+    """Reads the data of `job`, initializes its model, and creates a trainer with `callbacks`."""
     config, _ = read_config(job.model_name_or_path)
     read_options = replace(
         job.read_options,
@@ -139,7 +139,7 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
 
 
 def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSForConditionalGeneration:
-    """The model that `job` starts from. `rating_scale` is that of its data, or None if they have no ratings."""
+    """Creates the model that `job` starts from. `rating_scale` is that of its data, or None without ratings."""
     settings = _get_fixed_settings(job)
     _, is_trained = read_config(job.model_name_or_path)
     if rating_scale is None and not is_trained:
@@ -151,7 +151,7 @@ def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSFor
 
 
 def _get_fixed_settings(job: TrainingJob) -> Keywords:
-    """The model's settings that `job` sets, or inherits from the run that it resumes."""
+    """Returns the model's settings that `job` sets, or inherits from the run that it resumes."""
     return RunDirectory(str(job.training_arguments.output_dir)).get_inherited_settings() | dict(job.model_settings)
 
 
@@ -173,7 +173,7 @@ def _adapt_to_texts(job: TrainingJob, model: HHRRSForConditionalGeneration, revi
 
 
 def _read_history(source: str, read_options: ReadOptions, data: PreparedData, config: HHRRSConfig) -> pa.Table:
-    """The reviews of `source` that may serve as history. `config` still has the split rule of any earlier training."""
+    """Reads the reviews of `source` that may serve as history. `config` has the split rule of any earlier training."""
     rule = data.rule or (Split(**config.data_split) if config.data_split else None)
     options = replace(read_options, columns_are_hints=True)
     history = prepare_once(lambda: prepare_data(source, options, rule, keep_near_copies=True))
@@ -190,7 +190,7 @@ def _read_history(source: str, read_options: ReadOptions, data: PreparedData, co
 def _select_validation_reviews(
     data: PreparedData, model: HHRRSForConditionalGeneration, max_count: int
 ) -> pa.Table | None:
-    """A sample of the validation reviews that no earlier training of `model` has read, or None if it is empty."""
+    """Samples up to `max_count` validation reviews of `data` that `model` was not trained on, or returns None."""
     reviews = data.splits["validation"]
     if (trained_digests := read_trained_digests(model.private_files)) is not None:
         reviews = reviews.filter(~get_trained_mask(reviews, trained_digests))
@@ -217,7 +217,7 @@ def _log_on_main_process(message: object) -> None:
 
 
 def _parse_resume_flag(value: str | bool | None) -> str | bool:
-    """True, False or a checkpoint's path."""
+    """Converts `value` to True, False or a checkpoint's path."""
     try:
         return string_to_bool(value or False)
     except ArgumentTypeError:
@@ -226,7 +226,7 @@ def _parse_resume_flag(value: str | bool | None) -> str | bool:
 
 @contextmanager
 def _report_as_user_error() -> Iterator[None]:
-    """transformers reports a bad argument as a `ValueError`, and a missing package as an `ImportError`."""
+    """Converts transformers' `ValueError` for a bad argument, and its `ImportError` for a missing package."""
     try:
         yield
     except (ValueError, ImportError) as error:

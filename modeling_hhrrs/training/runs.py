@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from filelock import BaseFileLock, FileLock, Timeout
+from transformers import TrainingArguments
 
 from ..checkpoint_files import CARD_NAME, STAGING_PREFIX, create_staging_directory, has_weights
 from ..configuration_hhrrs import HHRRSConfig, get_earlier_settings
@@ -29,7 +30,7 @@ class RunIdentity(TypedDict):
 
 
 def _read_identity(path: Path) -> RunIdentity | None:
-    """The identity in a record or a manifest, or None if the file is missing or damaged.
+    """Reads the identity in the record or manifest at `path`. Returns None if the file is missing or damaged.
 
     The settings that earlier format versions had no name for are filled in.
     """
@@ -51,7 +52,7 @@ def _write_json_durably(path: Path, content: Mapping[str, object]) -> None:
 
 
 def write_manifest(checkpoint: Path, identity: RunIdentity) -> None:
-    """Marks a checkpoint as complete. Call it once every rank has written its files."""
+    """Marks `checkpoint` as a complete one of the run `identity`. Call it once every rank has written its files."""
     sizes = {path.name: path.stat().st_size for path in checkpoint.iterdir() if path.is_file()}
     sizes.pop(CARD_NAME, None)
     _write_json_durably(checkpoint / _MANIFEST_NAME, {**identity, "sizes": sizes})
@@ -62,7 +63,7 @@ def remove_manifest(checkpoint: Path) -> None:
 
 
 def _read_complete_checkpoint(checkpoint: Path) -> RunIdentity | None:
-    """The identity of the checkpoint's run, or None unless each file in its manifest has the recorded size."""
+    """Returns the run identity of `checkpoint`, or None unless each file in its manifest has the recorded size."""
     identity = _read_identity(checkpoint / _MANIFEST_NAME)
     if identity is None:
         return None
@@ -88,9 +89,11 @@ class OutputLock:
     def __init__(self) -> None:
         self._lock: BaseFileLock | None = None
 
-    def acquire(self, directory: Path) -> None:
-        if self._lock is not None:
+    def acquire(self, args: TrainingArguments) -> None:
+        """Locks `args.output_dir`, on the main process."""
+        if self._lock is not None or args.process_index != 0:
             return
+        directory = Path(str(args.output_dir))
         _check_not_file(directory)
         lock = FileLock(directory.resolve() / _LOCK_NAME, is_singleton=True)
         try:
@@ -120,7 +123,7 @@ class RunDirectory:
             self.identity = _read_complete_checkpoint(self.complete_checkpoints[-1])
 
     def is_interrupted(self, identity: RunIdentity) -> bool:
-        """Whether the run `identity` started here, and did not finish."""
+        """Returns whether the run `identity` started here, and did not finish."""
         return self.identity == identity and not self.has_model
 
     def get_inherited_settings(self) -> dict[str, object]:
@@ -131,7 +134,7 @@ class RunDirectory:
         return {name: self.identity["model"][name] for name in (*changed_names, *_LENGTH_LIMITS)}
 
     def select_checkpoint(self, identity: RunIdentity, resume: str | Path | bool | None) -> Path | None:
-        """The checkpoint that `resume`, the value of `resume_from_checkpoint`, stands for.
+        """Returns the checkpoint that `resume`, the value of `resume_from_checkpoint`, stands for.
 
         Raises:
             UserInputError: The run `identity` would resume or overwrite another run.
@@ -158,7 +161,7 @@ class RunDirectory:
         return Path(resume)
 
     def initialize_run(self, identity: RunIdentity) -> None:
-        """Records the run, and deletes the saves that an earlier attempt did not finish. Call it under the lock."""
+        """Records `identity`, and deletes the saves that an earlier attempt did not finish. Call it under the lock."""
         for directory in {*self.checkpoints, *self.path.glob(f"{STAGING_PREFIX}*")} - set(self.complete_checkpoints):
             shutil.rmtree(directory)
         _write_json_durably(self.path / _RECORD_NAME, identity)

@@ -1,29 +1,22 @@
 """The trainer's evaluation: losses, summaries and ratings, with each review counted once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import EvalPrediction, TrainingArguments
-from transformers.trainer_utils import PredictionOutput
+from transformers import EvalPrediction, Seq2SeqTrainingArguments, Trainer
+from transformers.trainer_utils import PredictionOutput, denumpify_detensorize
 
+from ..data.trained_texts import get_trained_mask, read_trained_digests
 from ..layers import IGNORE_INDEX
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..reviews import UserInputError
 from .dataset import ReviewDataset
 from .losses import compute_mean_losses
 from .settings import Keywords
-
-# Each would hand `compute_metrics` something other than every review's token ids, in the data set's order.
-_REQUIRED_ARGUMENT_VALUES = {
-    "batch_eval_metrics": False,
-    "eval_do_concat_batches": True,
-    "include_for_metrics": [],
-    "dataloader_in_order": True,
-}
 
 
 @dataclass
@@ -42,9 +35,21 @@ class Evaluation:
     custom_metrics: dict[str, float] = field(default_factory=dict)
 
     def get_prefixed_metrics(self, prefix: str) -> dict[str, float]:
-        """All metrics, named as in a trainer's logs. A custom metric replaces a built-in one of the same name."""
+        """Returns all metrics, named with `prefix`. A custom metric replaces a built-in one of the same name."""
         metrics = self.metrics | self.custom_metrics
         return {f"{prefix}_{name.removeprefix(f'{prefix}_')}": value for name, value in metrics.items()}
+
+    def get_prediction_output(self, metrics: dict[str, float]) -> "ReviewPredictionOutput":
+        # transformers' annotation omits that `predictions` is None under `prediction_loss_only`.
+        output = ReviewPredictionOutput(self.outputs.get("token_ids"), self.outputs["labels"], metrics)  # type: ignore[arg-type]
+        output.rating_logits, output.rating_labels = self.outputs.get("rating_logits"), self.outputs["rating_labels"]
+        return output
+
+    def get_held_out_metrics(self, model: HHRRSForConditionalGeneration) -> dict[str, float]:
+        """Returns the built-in metrics, or none if `model` was trained on most of the evaluated reviews."""
+        digests = read_trained_digests(model.private_files)
+        is_trained = digests is not None and get_trained_mask(self.dataset.reviews, digests).mean() > 0.5
+        return {} if is_trained else self.metrics
 
 
 class ReviewEvalPrediction(EvalPrediction):
@@ -63,10 +68,12 @@ class ReviewPredictionOutput(PredictionOutput):
     rating_labels: np.ndarray
 
 
-def check_evaluation_arguments(args: TrainingArguments) -> None:
-    for name, required in _REQUIRED_ARGUMENT_VALUES.items():
-        if (value := getattr(args, name, required)) != required:
-            raise UserInputError(f"HHRRSTrainer supports only {name}={required}, got {value}.")
+def get_generation_options(args: Seq2SeqTrainingArguments, options: Mapping[str, object]) -> Keywords:
+    """Returns the `options` that are not None, with the length and the number of beams of `args` as defaults."""
+    defaults = {"num_beams": args.generation_num_beams}
+    if options.get("max_new_tokens") is None:
+        defaults["max_length"] = args.generation_max_length
+    return {name: value for source in (defaults, options) for name, value in source.items() if value is not None}
 
 
 def refuse_ignore_keys(name: str, keys: list[str] | None) -> None:
@@ -80,7 +87,7 @@ def predict_batch(
     inputs: Mapping[str, Tensor],
     generation_options: Keywords | None,
 ) -> dict[str, Tensor]:
-    """A batch's targets, loss terms, rating logits and generated summaries, from one pass of the encoder.
+    """Returns the targets, loss terms, rating logits and summaries of `inputs`, from one pass of the encoder.
 
     `generate` gets the encoder's output and nothing else, so a review's own rating cannot choose its summary.
 
@@ -100,35 +107,41 @@ def predict_batch(
     if generation_options is not None:
         if generation_options.get("use_rating"):
             raise UserInputError("HHRRSTrainer supports only use_rating=False, got True. Use hhrrs evaluate.")
-        token_ids, features = model.generate(
-            encoder_outputs=outputs.encoder_outputs, return_features=True, **generation_options
-        )
+        generated = model.generate(encoder_outputs=outputs.encoder_outputs, return_features=True, **generation_options)
+        token_ids = generated.output
         if not isinstance(token_ids, Tensor):
             raise UserInputError("HHRRSTrainer supports only return_dict_in_generate=False, got True.")
         if (sequence_count := len(token_ids) // len(inputs["labels"])) != 1:
             raise UserInputError(f"HHRRSTrainer supports only num_return_sequences=1, got {sequence_count}.")
         results["token_ids"] = token_ids
-        if features is not None:
-            results["summary_features"] = features
+        if generated.features is not None:
+            results["summary_features"] = generated.features
     return results
 
 
 def score_outputs(
-    model: HHRRSForConditionalGeneration, dataset: ReviewDataset, gathered: Mapping[str, np.ndarray]
+    model: HHRRSForConditionalGeneration,
+    dataset: ReviewDataset,
+    gathered: Mapping[str, np.ndarray],
+    compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None,
 ) -> Evaluation:
-    """Scores the results of `predict_batch`, as the evaluation loop has gathered them from all batches and ranks."""
+    """Scores the `gathered` results of `predict_batch` on `dataset`, also with the user's `compute_metrics`."""
     outputs = {name: dataset.restore_order(values) for name, values in gathered.items()}
-    metrics = _compute_loss_metrics(model, outputs["loss_sums"], outputs["loss_counts"])
+    evaluation = Evaluation(
+        dataset, outputs, _compute_loss_metrics(model, outputs["loss_sums"], outputs["loss_counts"])
+    )
     if (token_ids := outputs.get("token_ids")) is not None:
         outputs["token_ids"] = np.where(token_ids == IGNORE_INDEX, dataset.processor.tokenizer.pad_token_id, token_ids)
-        metrics |= _compute_prediction_metrics(model, dataset, outputs)
-    return Evaluation(dataset, outputs, metrics)
+        evaluation.metrics |= _compute_prediction_metrics(model, dataset, outputs)
+        if compute_metrics is not None:
+            evaluation.custom_metrics = denumpify_detensorize(compute_metrics(ReviewEvalPrediction(outputs)))
+    return evaluation
 
 
 def _compute_loss_metrics(
     model: HHRRSForConditionalGeneration, sums: np.ndarray, counts: np.ndarray
 ) -> dict[str, float]:
-    """A term that depends on the other rows of its batch is left out, since `loss` ranks checkpoints."""
+    """Divides `sums` by `counts`. It omits each batch-dependent term of `model`, since `loss` ranks checkpoints."""
     terms = model.get_loss_terms()
     means = compute_mean_losses(terms, sums.sum(0, dtype=float).tolist(), counts.sum(0).tolist())
     weights = {f"{name}_loss": term.weight for name, term in terms.items() if not term.is_batch_dependent}
@@ -153,8 +166,12 @@ def _compute_prediction_metrics(
 
 
 @contextmanager
-def preserve_weights(model: nn.Module) -> Iterator[None]:
-    """Undoes `model.to(dtype)`, by which transformers rounds the weights in place for a half-precision evaluation."""
+def preserve_weights(trainer: Trainer) -> Iterator[None]:
+    """Restores the weights of `trainer`, which transformers rounds in place for a half-precision evaluation."""
+    model, args = trainer.model, trainer.args
+    if model is None or trainer.is_in_train or not (args.bf16_full_eval or args.fp16_full_eval):
+        yield
+        return
     parameters = [(parameter, parameter.data) for parameter in model.parameters()]
     buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
     try:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.factories import (
@@ -100,6 +102,24 @@ def test_a_loss_that_a_subclass_adds_in_forward_is_trained(bart, tmp_path, accum
     batching = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulation_steps}
     create_trainer(model, tmp_path, max_steps=1, **batching, **SGD).train()
     assert model.offset.item() == pytest.approx(-3 * SGD["learning_rate"])
+
+
+def test_the_loss_does_not_depend_on_the_replicas_of_data_parallel(bart, tmp_path):
+    model = create_model(bart, contrastive_weight=0).eval()
+    trainer = create_trainer(model, tmp_path)
+    reviews = generate_partly_labelled_reviews(7)
+    examples = trainer.get_test_dataloader(reviews).dataset.get_examples(list(range(len(reviews))))
+
+    class TwoReplicas(torch.nn.Module):
+        def forward(self, **inputs):
+            outputs = [model(**trainer.data_collator(rows)) for rows in (examples[:4], examples[4:])]
+            names = "loss", "loss_sums", "loss_counts"
+            gathered = {name: torch.cat([torch.atleast_1d(output[name]) for output in outputs]) for name in names}
+            return SimpleNamespace(**gathered)
+
+    batch = trainer.data_collator(examples)
+    model.cpu()
+    torch.testing.assert_close(trainer.compute_loss(TwoReplicas().eval(), batch), model(**batch).loss)
 
 
 def test_compute_loss_func_replaces_the_loss(bart, tmp_path):

@@ -36,6 +36,7 @@ def test_the_biases_have_their_own_learning_rate(bart, tmp_path):
     model = create_model(bart)
     trainer = create_trainer(model, tmp_path, bias_learning_rate=0.3)
     trainer.create_optimizer()
+    assert all(any(part in name for name, _ in model.named_parameters()) for part in ("phrases.", "from_counts."))
     for name, parameter in model.named_parameters():
         is_bias = "phrases." in name or "from_counts." in name
         assert (get_learning_rate(trainer, parameter) == 0.3) == is_bias

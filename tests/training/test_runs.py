@@ -18,7 +18,7 @@ from support.factories import (
 
 from modeling_hhrrs import HHRRSTrainer, UserInputError
 from modeling_hhrrs.cli.train import parse_job
-from modeling_hhrrs.training import trainer as trainer_module
+from modeling_hhrrs.training import saving
 from modeling_hhrrs.training.runner import run_training
 
 TERMINATED_DURING_SAVE = """
@@ -84,8 +84,8 @@ def uninterrupted_run(bart, data, tmp_path_factory):
         pytest.param(1, HHRRSTrainer, "compute_loss", id="before the first checkpoint"),
         pytest.param(9, HHRRSTrainer, "compute_loss", id="in the second epoch"),
         pytest.param(12, HHRRSTrainer, "_save_rng_state", id="during a save"),
-        pytest.param(13, trainer_module, "write_manifest", id="before a manifest"),
-        pytest.param(8, trainer_module, "rotate_checkpoints", id="before rotation"),
+        pytest.param(13, saving, "write_manifest", id="before a manifest"),
+        pytest.param(8, saving, "rotate_checkpoints", id="before rotation"),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(train, uninterrupted_run, tmp_path, step, owner, function_name):
@@ -96,7 +96,7 @@ def test_a_killed_run_resumes_to_the_same_weights(train, uninterrupted_run, tmp_
 
 
 def test_a_run_killed_during_the_final_save_resumes(train, uninterrupted_run, tmp_path, monkeypatch):
-    replace_checkpoint = trainer_module.replace_checkpoint
+    replace_checkpoint = saving.replace_checkpoint
 
     def raise_for_output_directory(staging, directory):
         if directory == tmp_path:
@@ -104,7 +104,7 @@ def test_a_run_killed_during_the_final_save_resumes(train, uninterrupted_run, tm
         replace_checkpoint(staging, directory)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(trainer_module, "replace_checkpoint", raise_for_output_directory)
+        patch.setattr(saving, "replace_checkpoint", raise_for_output_directory)
         train(tmp_path)
     train(tmp_path)
     assert_same_weights(tmp_path, uninterrupted_run)
@@ -112,6 +112,8 @@ def test_a_run_killed_during_the_final_save_resumes(train, uninterrupted_run, tm
 
 def test_a_run_of_format_version_1_resumes_with_its_own_settings(train, tmp_path, caplog):
     version_1_flags = [
+        "--customer_embedding",
+        "true",
         "--isolated_review",
         "false",
         "--habits_only",
@@ -164,7 +166,7 @@ def test_a_directory_with_a_finished_or_foreign_run_is_not_overwritten(train, ba
 
 
 def test_a_resume_takes_the_customer_ids_and_private_files_of_its_checkpoint(bart, trained, tmp_path):
-    first, second = load_model(trained), create_model(bart)
+    first, second = load_model(trained), create_model(bart, customer_embedding=True)
     first.private_files = {"_texts.npy": b"digests"}
     reviews, arguments = generate_reviews(40, seed=1), {"max_steps": 1, "save_strategy": "steps"}
     create_trainer(first, tmp_path, reviews, **arguments).train()

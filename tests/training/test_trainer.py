@@ -1,3 +1,4 @@
+import inspect
 import json
 import random
 
@@ -15,7 +16,7 @@ from support.factories import (
     generate_reviews,
     get_logged_values,
 )
-from transformers import GenerationConfig, TrainerCallback, integrations
+from transformers import GenerationConfig, Seq2SeqTrainer, TrainerCallback, integrations
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSTrainer, ReviewTable, UserInputError, initialize_model
 from modeling_hhrrs.training.divergence import DivergenceError
@@ -27,6 +28,30 @@ SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "logging_steps"
 @torch.no_grad()
 def compute_logits(model, reviews):
     return model(**model.processor(reviews)).logits
+
+
+def test_the_trainer_overrides_at_most_12_methods_and_one_private_one():
+    assert HHRRSTrainer.__bases__ == (Seq2SeqTrainer,)
+    names = {name for name in vars(HHRRSTrainer) if inspect.isroutine(getattr(Seq2SeqTrainer, name, None))}
+    assert len(names) <= 12, names
+    assert {name for name in names if name.startswith("_")} == {"__init__", "_get_dataloader"}
+
+
+def test_training_leaves_the_callers_arguments_unchanged(bart, tmp_path):
+    args = create_training_arguments(tmp_path, max_steps=1, metric_for_best_model="mae")
+    expected = args.to_dict()
+    trainer = HHRRSTrainer(create_model(bart), args, train_dataset=generate_reviews(8))
+    trainer.args.learning_rate = 0.5
+    trainer.train()
+    args.derive_learning_rates()
+    assert args.to_dict() == expected and args.derived_learning_rates["new_module_learning_rate"] == 1e-3
+
+
+def test_push_to_hub_is_refused_where_the_base_class_would_upload(bart, tmp_path):
+    trainer = create_trainer(create_model(bart), tmp_path)
+    trainer.args.push_to_hub = True
+    with pytest.raises(UserInputError, match="push_to_hub"):
+        trainer.train()
 
 
 @pytest.mark.parametrize(
@@ -69,6 +94,7 @@ def test_early_stopping_keeps_the_best_checkpoint(bart, tmp_path, monkeypatch):
         learning_rate=1e-2,
         num_train_epochs=30,
         early_stopping_patience=1,
+        save_total_limit=1,
         prediction_loss_only=True,
         report_to="tensorboard",
         logging_steps=1,
@@ -79,6 +105,7 @@ def test_early_stopping_keeps_the_best_checkpoint(bart, tmp_path, monkeypatch):
     assert {"contrastive_loss", "eval_loss"} <= set(reports)
     trainer.save_model()
     assert trainer.state.best_global_step < trainer.state.global_step
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{trainer.state.best_global_step}"]
     assert f"Trained for {trainer.state.best_global_step} steps" in (tmp_path / "README.md").read_text()
 
 

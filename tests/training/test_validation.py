@@ -77,7 +77,13 @@ def test_an_unsupported_argument_of_predict_is_refused_by_name(model, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"batch_eval_metrics": True}, {"eval_do_concat_batches": False}, {"include_for_metrics": ["loss"]}]
+    "arguments",
+    [
+        {"batch_eval_metrics": True},
+        {"eval_do_concat_batches": False},
+        {"include_for_metrics": ["loss"]},
+        {"enable_jit_checkpoint": True},
+    ],
 )
 def test_an_unsupported_training_argument_is_refused_by_name(model, tmp_path, arguments):
     with pytest.raises(UserInputError, match=next(iter(arguments))):
