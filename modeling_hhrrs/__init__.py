@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .scoring import Candidates as Candidates
     from .scoring import Scores as Scores
     from .scoring import SummaryScorer as SummaryScorer
+    from .scoring_consensus import ConsensusScorer as ConsensusScorer
     from .training.arguments import HHRRSTrainingArguments as HHRRSTrainingArguments
     from .training.initialization import initialize_model as initialize_model
     from .training.trainer import HHRRSTrainer as HHRRSTrainer
@@ -50,6 +51,7 @@ _MODULES = {
     "ReviewGraphs": "history_graph",
     "Scores": "scoring",
     "SummaryScorer": "scoring",
+    "ConsensusScorer": "scoring_consensus",
     "GraphNodes": "history_graph",
     "LossInputs": "losses",
     "LossTerm": "losses",

@@ -1,6 +1,6 @@
 """Loads a model together with its processor, card and private files, and refuses a damaged checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Self, cast
 
@@ -17,6 +17,7 @@ from .checkpoint_generated import IS_PACKAGE
 from .checkpoint_saving import SavingMixin
 from .checkpoint_source import CheckpointSource
 from .checkpoint_stamps import read_optional_text
+from .checkpoint_subclasses import list_unsaved_methods, restore_constructor_values
 from .processing_hhrrs import HHRRSProcessor
 from .reviews import UserInputError
 
@@ -59,6 +60,8 @@ def has_diverged_weights(parameters: Iterable[Tensor]) -> bool:
 class CheckpointMixin(AdapterMixin, SavingMixin):
     """A model that is loaded, saved and pushed together with its processor, its card and its private files."""
 
+    unsaved_methods: Sequence[str] = ()  # from `list_unsaved_methods`
+
     @property
     def new_modules(self) -> list[str]:
         """Lists the names of the modules that BART lacks."""
@@ -94,22 +97,30 @@ class CheckpointMixin(AdapterMixin, SavingMixin):
         output_loading_info = kwargs.pop("output_loading_info", False)
         # The annotation in transformers omits the tuple that `output_loading_info` returns.
         loaded = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
-        model, loading_info = cast(tuple[Self, dict[str, Iterable[str]]], loaded)
+        model, loading_info = cast(tuple[Self, dict[str, Collection[str]]], loaded)
         if name is not None:
             # Where `name` is an adapter, `name_or_path` is its base model. The Auto classes pass them separately.
             base = CheckpointSource(model.config.name_or_path or name, kwargs)
             adapter_path = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path")
             source = CheckpointSource(adapter_path or name, kwargs)
             is_hhrrs = base.is_hhrrs()
-            model._check_weights(source.name, loading_info["missing_keys"], is_hhrrs)
+            model._check_missing_keys(source.name, loading_info["missing_keys"], is_hhrrs)
+            restore_constructor_values(model, loading_info["missing_keys"])
+            if has_diverged_weights([*model.parameters(), *model.buffers()]):
+                raise UserInputError(
+                    f"{source.name} has weights that are NaN or beyond ±{_MAX_WEIGHT:.0f}: its training diverged."
+                )
             if is_hhrrs:
+                model.unsaved_methods = list_unsaved_methods(model)
+                if "get_scorer" in model.unsaved_methods:  # the confidence was fitted to another scorer's features
+                    model.config.confidence_weights = model.config.confidence_coverage = None
                 model._load_companion_files(source, base, kwargs)
             else:
                 model._initialize_from_backbone(kwargs)
             align_weights(model)
         return loaded if output_loading_info else model
 
-    def _check_weights(self, source: str, missing_keys: Iterable[str], is_hhrrs: bool) -> None:
+    def _check_missing_keys(self, source: str, missing_keys: Iterable[str], is_hhrrs: bool) -> None:
         # A subclass may add modules of its own, and a BART lacks all of `new_modules`.
         new_modules = tuple(self.new_modules)
         required_keys = [
@@ -117,12 +128,13 @@ class CheckpointMixin(AdapterMixin, SavingMixin):
         ]
         if not is_hhrrs:
             required_keys = [key for key in required_keys if not key.removeprefix("model.").startswith(new_modules)]
+        if required_keys and is_hhrrs and type(self).__name__ not in (self.config.architectures or ()):
+            raise UserInputError(
+                f"{source} lacks the weight {min(required_keys)} of {type(self).__name__}. "
+                "A subclass with its own history reader or rating head starts from a BART."
+            )
         if required_keys:
             raise UserInputError(f"{source} is an incomplete checkpoint: it lacks the weight {min(required_keys)}.")
-        if has_diverged_weights([*self.parameters(), *self.buffers()]):
-            raise UserInputError(
-                f"{source} has weights that are NaN or beyond ±{_MAX_WEIGHT:.0f}: its training diverged."
-            )
 
     def _initialize_from_backbone(self, arguments: Mapping[str, object]) -> None:
         if arguments.get("generation_config") is None:

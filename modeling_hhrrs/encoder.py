@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .backbone import PROMPT_LEARNING_MESSAGE, RECORD_OPTIONS, BackboneEncoder
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
-from .history_readers import HistoryInputs, HistoryReader
-from .layers import initialize_new_layer, mark_new_layers, select_entity_types
+from .history_readers import HistoryInputs, HistoryReader, read_histories
+from .layers import NewLayer, select_entity_types
 from .rating_heads import RatingHead, SentimentPooling
 from .reviews import ENTITY_TYPES, UserInputError
 
@@ -37,8 +37,6 @@ class HHRRSEncoder(BackboneEncoder):
         self.sentiment = None
         if rating_head is not None or config.sentiment_gate:
             self.sentiment = SentimentPooling(config, rating_head)
-        for name in self.new_modules:
-            mark_new_layers(self.get_submodule(name))
         self.post_init()
 
     @property
@@ -47,7 +45,9 @@ class HHRRSEncoder(BackboneEncoder):
         return [name for name in (self.reader_name, "sentiment") if name and getattr(self, name) is not None]
 
     def _init_weights(self, module: nn.Module) -> None:
-        if not initialize_new_layer(module):
+        if isinstance(module, NewLayer):
+            module.reset_parameters()
+        else:
             super()._init_weights(module)
 
     def forward(
@@ -109,7 +109,7 @@ class HHRRSEncoder(BackboneEncoder):
             )
             encoded = HHRRSEncoderOutput(
                 **encoded,
-                **getattr(self, self.reader_name)(histories)._asdict(),
+                **read_histories(config, getattr(self, self.reader_name), histories)._asdict(),
                 summaries=_select_optional_input(config, history_summary_ids),
             )
             rating_counts = _select_optional_input(config, history_rating_counts)

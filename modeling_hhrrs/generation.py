@@ -23,7 +23,7 @@ from .generation_stock import convert_to_candidates, create_beam_output, select_
 from .history_selection import HistorySelector
 from .rating_heads import balance_logits
 from .reviews import UserInputError
-from .scoring import Candidates, SummaryScorer, rank_candidates
+from .scoring import Candidates, SummaryScorer, rank_candidates, score_candidates
 
 _STOCK_ARGUMENT_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[3:]
 # The encoder's outputs that each step of the search reads.
@@ -95,7 +95,7 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         can_use_rating = self.get_scorer().can_use_rating
         if use_rating and not can_use_rating:
             raise UserInputError(
-                "use_rating=True needs a model with summary statistics, or another scorer that reads the rating. "
+                "use_rating=True needs a model with summary statistics, or its own scorer with can_use_rating. "
                 "Training or fine-tuning with hhrrs train or HHRRSTrainer fits them where summary_statistics is true."
             )
         if use_rating and not is_reranked(options):
@@ -180,7 +180,7 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
             search_inputs = {name: encoded[name] for name in _SEARCH_FIELDS if name in encoded}
             candidates = self._search(scorer, settings, search_inputs | scorer_context)
 
-        scores, features = scorer.score(candidates, {**encoded, **scorer_context})
+        scores, features = score_candidates(scorer, candidates, {**encoded, **scorer_context})
         order = rank_candidates(scorer, candidates, scores)[:, : options.get("num_return_sequences", 1)]
         summaries = candidates.token_ids.take_along_dim(order[..., None], dim=1).flatten(0, 1)
         summaries = _remove_padding_columns(summaries, options["pad_token_id"])

@@ -11,7 +11,7 @@ from .backbone_packing import can_read_values
 from .configuration_hhrrs import HHRRSConfig
 from .history_readers import EncodedHistories, HistoryInputs, HistoryReader
 from .id_embeddings import create_id_tables
-from .layers import Dense
+from .layers import Dense, NewLayer
 
 try:
     import torch_scatter
@@ -139,7 +139,7 @@ def group_by_graph(config: HHRRSConfig, tensor: Tensor) -> Tensor:
     return tensor.flatten(1, 2).unflatten(1, (config.num_graphs, -1))
 
 
-class RatingEmbedding(nn.Embedding):
+class RatingEmbedding(nn.Embedding, NewLayer):
     """Initialised to the norm of the text vector that it is concatenated with, which would otherwise dominate it."""
 
     def __init__(self, num_ratings: int, size: int, text_size: int) -> None:
@@ -157,7 +157,8 @@ class ReviewGraphs(HistoryReader):
 
     Args:
         edge_types: The function of each relation, by name.
-        create_layer: Takes the arguments of `RGCNLayer`, and returns a module with its `forward`.
+        create_layer: Takes the hidden size and the number of relations, as `RGCNLayer` does, and returns a
+            module with the same `forward`.
     """
 
     module_name = "graphs"

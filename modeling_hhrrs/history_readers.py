@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from .configuration_hhrrs import HHRRSConfig
+from .layers import check_shape
+
 
 class HistoryInputs(NamedTuple):
     """What a history reader gets, for the entity types that the model reads."""
@@ -37,3 +40,13 @@ class HistoryReader(nn.Module):
 
     def forward(self, histories: HistoryInputs) -> EncodedHistories:
         raise NotImplementedError
+
+
+def read_histories(config: HHRRSConfig, reader: HistoryReader, histories: HistoryInputs) -> EncodedHistories:
+    """Applies `reader` to `histories`, and checks the shapes of its result."""
+    result: EncodedHistories = reader(histories)
+    shape, name = (len(histories.mask), config.num_graphs, result.node_mask.shape[-1]), type(reader).__name__
+    check_shape(f"node_mask of {name}", result.node_mask, shape)
+    check_shape(f"nodes of {name}", result.nodes, (*shape, config.d_model))
+    check_shape(f"node_memory of {name}", result.node_memory, (*shape, 2 * config.d_model))
+    return result

@@ -1,15 +1,16 @@
 """The interface that chooses, among a review's earlier reviews, those that the model reads."""
 
+import operator
 from collections.abc import Iterable, Sequence
 
 from .reviews import Review
 
 
 class HistorySelector:
-    """Chooses a history's reviews. This base class takes the latest ones, as the paper does."""
+    """Chooses a history's reviews."""
 
     # The number of the latest reviews of a history to choose from, if that is more than the model reads.
-    candidate_count = 0
+    candidate_count = 100
 
     def select(self, review: Review, candidates: Sequence[Review], size: int) -> Iterable[int]:
         """Returns the indices of at most `size` of the `candidates`, in any order.
@@ -18,6 +19,15 @@ class HistorySelector:
             review: The review to summarise, without its summary and rating.
             candidates: Reviews that may be in its history, oldest first. There is at least one.
         """
+        raise NotImplementedError
+
+
+class RecentSelector(HistorySelector):
+    """Chooses the latest reviews, as the paper does."""
+
+    candidate_count = 0
+
+    def select(self, review: Review, candidates: Sequence[Review], size: int) -> Iterable[int]:
         return range(max(len(candidates) - size, 0), len(candidates))
 
 
@@ -25,7 +35,11 @@ def select_reviews(selector: HistorySelector, review: Review, candidates: list[R
     """Returns the `candidates` that `selector` chooses for `review`, oldest first, which the time edges rely on."""
     if not (candidates and size):
         return []
-    indices = sorted(set(selector.select({**review, "summary": None, "rating": None}, candidates, size)))
+    result = selector.select({**review, "summary": None, "rating": None}, tuple(candidates), size)
+    try:
+        indices = sorted(set(map(operator.index, result)))
+    except TypeError as error:
+        raise TypeError(f"{type(selector).__name__}.select must return indices of its candidates: {error}.") from error
     if len(indices) > size or (indices and not 0 <= indices[0] <= indices[-1] < len(candidates)):
         raise ValueError(
             f"{type(selector).__name__}.select must return at most {size} indices from 0 to {len(candidates) - 1}, "

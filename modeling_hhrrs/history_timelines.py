@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 from .review_cleaning import clean_history
 from .review_copies import compute_copy_digest, get_copy_key, is_repost, is_short_text, normalize_words
-from .reviews import ENTITY_TYPES, EPOCH, HISTORY_FIELD, EntityType, Review, compute_digest
+from .reviews import ENTITY_TYPES, EPOCH, HISTORY_FIELD, EntityType, Review, UserInputError, compute_digest
 
 UNDATED = -math.inf
 # Bounds the search for copies, since thousands of reviews of one product can have the same text.
@@ -162,6 +162,8 @@ class ReviewIndex:
 
     def __init__(self, reviews: Iterable[Mapping[str, object] | str] = ()) -> None:
         cleaned = [review for review in clean_history(reviews, "history", None) if review["text"]]
+        if cleaned and not any(review["customer_id"] or review["product_id"] for review in cleaned):
+            raise UserInputError("No review of history has a customer_id or a product_id, so none can be looked up.")
         self._stored = {row: cast(Review, IndexedReview(review)) for row, review in enumerate(cleaned)}
         self._timelines: dict[EntityType, dict[str, list[TimelineEntry]]] = {
             entity_type: defaultdict(list) for entity_type in ENTITY_TYPES

@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_hhrrs import HHRRSConfig
+from .layers import NewLayer
 
 # In an `IdTable`, the digest of a row whose id is withheld. No lookup reaches such a row.
 WITHHELD_DIGEST = -1
 
 
-class IdTable(nn.Module):
+class IdTable(NewLayer):
     """An embedding for each known id digest. Row 0 serves every other id.
 
     Args:

@@ -1,43 +1,25 @@
 """The layers and tensor operations from which the modules that BART lacks are built."""
 
-from typing import cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_hhrrs import HHRRSConfig
-from .reviews import ENTITY_TYPES, UserInputError
+from .reviews import ENTITY_TYPES
 
 IGNORE_INDEX = -100
 
 
-def mark_new_layers(root: nn.Module) -> None:
-    """Marks the layers within `root` for `initialize_new_layer`.
+class NewLayer(nn.Module):
+    """A layer that a BART checkpoint lacks. The enclosing model's `_init_weights` calls `reset_parameters`."""
 
-    `from_pretrained` discards the values that a constructor gives, so a layer's `reset_parameters` must repeat them.
-    """
-    for module in root.modules():
-        if not list(module.parameters(recurse=False)):
-            continue
-        if hasattr(module, "reset_parameters"):
-            vars(module)["is_new_layer"] = True
-        elif not type(module).__module__.startswith("torch."):
-            raise UserInputError(
-                f"{type(module).__name__} has parameters of its own, so it needs a method reset_parameters that "
-                "initialises them."
-            )
+    def reset_parameters(self) -> None:
+        raise NotImplementedError
 
 
-def initialize_new_layer(module: nn.Module) -> bool:
-    """Initialises `module` if it is marked and its weights were not loaded. Returns whether it is marked."""
-    is_marked = vars(module).get("is_new_layer", False)
-    if is_marked and not any(getattr(weight, "_is_hf_initialized", False) for weight in module.parameters()):
-        cast(nn.Linear, module).reset_parameters()
-    return is_marked
-
-
-class Dense(nn.Linear):
+class Dense(nn.Linear, NewLayer):
     """A linear layer whose initialisation preserves the variance of its input."""
 
     def reset_parameters(self) -> None:
@@ -46,7 +28,7 @@ class Dense(nn.Linear):
             init.zeros_(self.bias)
 
 
-class ZeroDense(nn.Linear):
+class ZeroDense(nn.Linear, NewLayer):
     """A linear layer initialised to zero, so that the branch that it ends starts as a no-op."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -54,6 +36,12 @@ class ZeroDense(nn.Linear):
 
     def reset_parameters(self) -> None:
         init.zeros_(self.weight)
+
+
+def check_shape(description: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    """Refuses a `tensor` from a subclass's code that lacks `shape`, since broadcasting could hide the mistake."""
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"The {description} must have the shape {tuple(shape)}, got {tuple(tensor.shape)}.")
 
 
 def select_entity_types(config: HHRRSConfig, tensor: Tensor) -> Tensor:

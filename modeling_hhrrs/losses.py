@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .backbone_packing import TokenLayout
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
-from .layers import IGNORE_INDEX, masked_mean
+from .layers import IGNORE_INDEX, check_shape, masked_mean
 from .pipeline_hhrrs import HHRRSPipeline  # noqa: F401  (only imported files are saved with a checkpoint)
 
 
@@ -167,10 +167,6 @@ def compute_loss_sums(terms: Mapping[str, LossTerm], inputs: LossInputs) -> Tens
     columns = []
     for name, term in terms.items():
         sums = term.compute_sums(inputs)
-        if sums.shape != (inputs.layout.row_count,):
-            raise ValueError(
-                f"compute_sums of the loss term {name!r} must return a value for each review, of shape "
-                f"({inputs.layout.row_count},), got {tuple(sums.shape)}."
-            )
+        check_shape(f"result of compute_sums of the loss term {name!r}", sums, (inputs.layout.row_count,))
         columns.append(sums.float())
     return torch.stack(columns, dim=1)

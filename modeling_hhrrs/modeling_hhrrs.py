@@ -16,6 +16,7 @@ from .backbone import DECODER_OPTIONS, RECORD_OPTIONS, BackboneDecoder, DecodedT
 from .backbone_cpu_kernels import Int8Linear, check_int8_support, quantize_linears
 from .backbone_cuda_graphs import GraphCache
 from .backbone_packing import PACKING_INPUTS, TokenLayout
+from .checkpoint_subclasses import keep_constructor_values
 from .configuration_hhrrs import HHRRSConfig
 from .encoder import ENCODER_INPUTS, HHRRSEncoder
 from .encoder_output import HHRRSEncoderOutput
@@ -24,8 +25,8 @@ from .generation import PredictionMixin
 from .history_graph import EdgeFunction, ReviewGraphs, get_builtin_edge_types
 from .history_memory import MemoryNetwork
 from .history_readers import HistoryReader
-from .history_selection import HistorySelector
-from .layers import IGNORE_INDEX, initialize_new_layer, mark_new_layers
+from .history_selection import HistorySelector, RecentSelector
+from .layers import IGNORE_INDEX, NewLayer
 from .losses import (
     LossInputs,
     LossTerm,
@@ -39,7 +40,7 @@ from .pipeline_hhrrs import HHRRSPipeline  # noqa: F401  (only imported files ar
 from .processing_hhrrs import HHRRSProcessor
 from .rating_head_dual_view import SummaryViewHead, get_dual_view_terms
 from .rating_head_joint import JointRatingHead
-from .rating_heads import RatingHead, SentimentClassifier, SummaryStates
+from .rating_heads import RatingHead, SentimentClassifier, SummaryStates, apply_rating_head
 from .reviews import UserInputError
 from .scoring import SummaryScorer
 from .scoring_consensus import ConsensusScorer
@@ -97,6 +98,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         reads_summary = rating_head is not None and rating_head.reads_summary
         if reads_summary and config.rating_bias and config.entity_types:
             raise UserInputError(f"{type(rating_head).__name__} reads the summary, so it needs rating_bias=False.")
+        keep_constructor_values(history_reader, rating_head)
         self.model.encoder = HHRRSEncoder(config, history_reader, None if reads_summary else rating_head)
         self.model.decoder = BackboneDecoder(config)
         self.fusion = Fusion(config) if config.entity_types or config.sentiment_gate else None
@@ -105,20 +107,19 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         self.joint_head = rating_head if reads_summary else None
         self.summary_statistics = SummaryStatistics(config) if config.has_summary_statistics else None
         self.graph_cache = GraphCache()
-        for module in self.fusion, self.phrases, self.summary_view, self.joint_head:
-            if module is not None:
-                mark_new_layers(module)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if not initialize_new_layer(module):
+        if isinstance(module, NewLayer):
+            module.reset_parameters()
+        else:
             super()._init_weights(module)
 
     # The parts that a subclass can replace
 
     def create_history_selector(self) -> HistorySelector:
         """Creates the selector that the model's processor chooses each history with."""
-        return HistorySelector()
+        return RecentSelector()
 
     def create_history_reader(self) -> HistoryReader:
         """Creates the module that reads the histories. `__init__` calls it if the model reads any."""
@@ -290,7 +291,8 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         if summary_mask is None and "labels" in batch and self.training:
             summary_mask = batch["labels"] != IGNORE_INDEX
         if summary_mask is not None:
-            return self.joint_head(encoded, SummaryStates(decoded.layout.unpack(decoded.states), summary_mask.bool()))
+            summary = SummaryStates(decoded.layout.unpack(decoded.states), summary_mask.bool())
+            return apply_rating_head(self.config, self.joint_head, encoded, summary)
         return None if is_generation_step else self.compute_rating_logits(encoded)
 
     def compute_rating_logits(self, encoded: HHRRSEncoderOutput) -> Tensor | None:
@@ -359,23 +361,29 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         """Refuses a `batch` whose histories are missing by mistake, and notes a pass that can change the weights."""
         if "missing_history" in batch and self.config.entity_types and batch["missing_history"].any():
             raise UserInputError(
-                "These training reviews have ids but no histories, and processor.history is None. Before the processor "
-                "reads them, set processor.history to the training reviews, as a list or a Dataset. To train without "
-                "histories, set it to []."
+                "These training reviews have ids but no histories: processor.history was None when it read them. Set "
+                "processor.history to the training reviews, as a list or a Dataset, before any Dataset.map. To train "
+                "without histories, set it to []."
             )
         if self.is_training_recorded or not torch.is_grad_enabled():
             return
-        is_tokenizer_batch = "labels" in batch and "review_mask" not in batch and "rating_labels" not in batch
+        is_tokenizer_batch = "input_ids" in batch and "review_mask" not in batch and "rating_labels" not in batch
         if is_tokenizer_batch and self.new_modules and not torch.compiler.is_compiling():
             warnings.warn(
                 "These batches come from the tokenizer, so they train neither the history graphs nor the rating head. "
-                "To train those too, pass the reviews to the trainer with data_collator=model.processor.",
+                "To train those too, pass the reviews to the trainer with data_collator=model.processor. "
+                "Otherwise, an evaluation needs label_names=['labels'].",
                 stacklevel=1,
             )
         self._mark_unrecorded_training()
 
     def __setattr__(self, name: str, value: Tensor | nn.Module | object) -> None:
         if name == "peft_config":  # PEFT sets it when it adds an adapter, which may later be merged without a trace
+            if self.unsaved_methods:
+                raise UserInputError(
+                    f"An adapter would load with the class of its base checkpoint, which lacks this subclass's "
+                    f"{self.unsaved_methods[0]}. Save the model first, and add the adapter to that checkpoint."
+                )
             was_recorded = not self.config.has_unrecorded_training
             self._mark_unrecorded_training()
             self.is_recorded_before_adapter = was_recorded

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
-from .history_selection import HistorySelector, select_reviews
+from .history_selection import HistorySelector, RecentSelector, select_reviews
 from .history_timelines import HistorySource, IndexedReview, ReviewIndex, find_inline_history, get_timestamp
 from .review_cleaning import clean_rating, clean_review
 from .review_collation import (
@@ -116,7 +116,7 @@ class HHRRSProcessor(ProcessorMixin):
         self.max_summary_length = max_summary_length
         self.separate_summaries = separate_summaries
         self.selector_name = selector_name
-        self._selector = None if selector_name else HistorySelector()
+        self._selector: HistorySelector | None = None if selector_name else RecentSelector()
         self._history: HistorySource | None = None
 
     @property
@@ -147,7 +147,7 @@ class HHRRSProcessor(ProcessorMixin):
     def attach_selector(self, selector: HistorySelector) -> None:
         """Chooses the histories with a model's `selector`, unless that is the default one."""
         # By name, since a checkpoint's remote code has its own copy of the class.
-        if type(selector).__name__ != HistorySelector.__name__:
+        if type(selector).__name__ != RecentSelector.__name__:
             self._selector, self.selector_name = selector, type(selector).__name__
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
-from .layers import Dense, ZeroDense, masked_mean, masked_softmax, pool_states
+from .layers import Dense, ZeroDense, check_shape, masked_mean, masked_softmax, pool_states
 
 # Added to a history's length in `RatingBias`, which shrinks the statistics of a short history towards zero.
 _RATING_PSEUDOCOUNT = 3
@@ -28,6 +28,15 @@ class RatingHead(nn.Module):
 
     def forward(self, encoded: HHRRSEncoderOutput, summary: SummaryStates | None) -> Tensor:
         raise NotImplementedError
+
+
+def apply_rating_head(
+    config: HHRRSConfig, head: RatingHead, encoded: HHRRSEncoderOutput, summary: SummaryStates | None
+) -> Tensor:
+    """Applies `head` to `encoded` and `summary`, and checks the shape of its logits."""
+    logits = head(encoded, summary)
+    check_shape(f"logits of {type(head).__name__}", logits, (len(encoded.memory_mask), config.rating_scale))
+    return logits
 
 
 def balance_logits(logits: Tensor, prior: list[float]) -> Tensor:
@@ -98,7 +107,7 @@ class SentimentPooling(nn.Module):
         encoded = HHRRSEncoderOutput(**encoded, sentiment=self._pool_sources(encoded))
         if self.classifier is None:
             return encoded
-        logits = self.classifier(encoded, None)
+        logits = apply_rating_head(self.config, self.classifier, encoded, None)
         if self.from_counts is not None and rating_counts is not None:
             logits = logits + self.from_counts(rating_counts)
         return HHRRSEncoderOutput(**encoded, rating_logits=logits)

@@ -264,7 +264,7 @@ def _clean_fields(review: object, rating_scale: int | None) -> Review:
     if "text" not in review:
         raise UserInputError(
             f"a review needs a 'text' field, but its fields are {list(review)} "
-            "(with the stock Trainer, set remove_unused_columns=False)"
+            "(if the stock Trainer has removed the others, set remove_unused_columns=False)"
         )
     return create_review(review, clean_rating(review.get("rating"), rating_scale), clean_time(review.get("time")))
 

@@ -13,10 +13,13 @@ from .reviews import UserInputError
 _CHARACTERS_PER_TOKEN = 32
 _MAX_CHARACTER_BYTES = 4
 # CJK punctuation, kana, ideographs and full-width forms, with the quotes, dash and ellipsis of Chinese text.
-_UNSPACED = "[\u2014\u2018-\u201d\u2026\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ffff]"
+UNSPACED_CHARACTER = (
+    "[\u2014\u2018-\u201d\u2026\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ffff]"
+)
 # WordPiece decodes with a space around each such character, and around each punctuation mark.
 _INSERTED_SPACE = re.compile(
-    rf"(?<={_UNSPACED}) | (?={_UNSPACED})| (?=[.,!?:;%)'/-])|(?<=[('/-]) |(?<=\d[.,:]) (?=\d)|(?<=\d [.,:]) (?=\d)"
+    rf"(?<={UNSPACED_CHARACTER}) | (?={UNSPACED_CHARACTER})|"
+    r" (?=[.,!?:;%)'/-])|(?<=[('/-]) |(?<=\d[.,:]) (?=\d)|(?<=\d [.,:]) (?=\d)"
 )
 
 
@@ -37,7 +40,8 @@ def adapt_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
             f"The {type(tokenizer).__name__} of {tokenizer.name_or_path} does not put a text between a start token and "
             "an end token. Those of BART, BERT, BARThez and mBART-50 do."
         )
-    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    # A `BertTokenizer` would add `token_type_ids`, also after it is saved and loaded.
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
 
 
 def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_length: int) -> list[bytes]:

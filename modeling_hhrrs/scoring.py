@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .layers import check_shape
+
 # Subtracted from the score of a summary whose key a better one has too, which ranks it below all others.
 DUPLICATE_PENALTY = 1e4
 
@@ -53,20 +55,26 @@ class SummaryScorer:
 
     def compute_penalties(self, token_ids: Tensor, context: Context) -> Tensor:
         """Computes what to subtract from the log probability of each unfinished summary (batch, summaries, tokens)."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has is_guiding=True, so it needs compute_penalties.")
 
     def compute_keys(self, token_ids: Tensor) -> Tensor:
         """Computes an integer >= 0 for each summary (..., tokens). Of those with equal keys, the search keeps one."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has is_guiding=True, so it needs compute_keys.")
+
+
+def score_candidates(scorer: SummaryScorer, candidates: Candidates, context: Context) -> Scores:
+    """Calls `scorer.score` with `candidates` and `context`, and checks its result."""
+    scores, name = scorer.score(candidates, context), f"{type(scorer).__name__}.score"
+    if not isinstance(scores, tuple):
+        raise TypeError(f"{name} must return Scores(values), got a {type(scores).__name__}.")
+    check_shape(f"values of {name}", scores.values, candidates.log_probs.shape)
+    if (scores.values.isnan() & candidates.log_probs.isfinite()).any():
+        raise ValueError(f"{name} returned NaN for a summary.")
+    return scores
 
 
 def rank_candidates(scorer: SummaryScorer, candidates: Candidates, scores: Tensor) -> Tensor:
     """Returns the indices (batch, summaries) of `candidates` by their `scores`, best first and duplicates last."""
-    if scores.shape != candidates.log_probs.shape:
-        raise ValueError(
-            f"{type(scorer).__name__}.score must return a value for each summary, of shape "
-            f"{tuple(candidates.log_probs.shape)}, got {tuple(scores.shape)}."
-        )
     order = scores.argsort(dim=1, descending=True, stable=True)
     is_demoted = (candidates.log_probs == -torch.inf).gather(1, order)
     if scorer.is_guiding:

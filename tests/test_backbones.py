@@ -1,5 +1,6 @@
 """Backbones other than an English BART, each tiny and random, with its own kind of tokenizer."""
 
+import ctranslate2
 import pytest
 import torch
 from support.factories import MOODS, WORDS, create_model, create_randomized_model, create_trainer, generate_reviews
@@ -19,6 +20,8 @@ from transformers import (
 )
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSPipeline, HHRRSProcessor, UserInputError
+from modeling_hhrrs.data.reading import read_table
+from modeling_hhrrs.training.text_fit import check_tokenizer_fit
 
 CHINESE_SUMMARY = "很好用的iphone 12，电池3.5天!"  # noqa: RUF001
 CHARACTERS = sorted({*"abcdefghijklmnopqrstuvwxyz0123456789|<>_.!"})
@@ -135,6 +138,31 @@ def test_the_export_is_a_stock_model_of_the_backbones_type(backbone, cli, tmp_pa
     tokens = stock_model.generate(**AutoTokenizer.from_pretrained(tmp_path / "stock")("good amp", return_tensors="pt"))
     assert torch.equal(tokens, model.generate(**model.processor("good amp")))
 
+    converted = ctranslate2.converters.TransformersConverter(str(tmp_path / "stock")).convert(str(tmp_path / "ct2"))
+    batch, tokenizer = model.processor({"text": "good amp", "summary": "poor case"}), model.processor.tokenizer
+    source, target = (tokenizer.convert_ids_to_tokens(batch[name][0].tolist()) for name in ("input_ids", "labels"))
+    (result,) = ctranslate2.Translator(converted).score_batch([source], [target[:-1]])  # it adds the end token
+    expected = model(**batch).logits[0].log_softmax(-1).gather(1, batch["labels"].T)[:, 0]
+    assert result.log_probs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_saved_tokenizers_plain_output_is_valid_input(backbone, tmp_path):
+    model = create_model(backbone, language="de").eval()
+    model.save_pretrained(tmp_path)
+    inputs = AutoTokenizer.from_pretrained(tmp_path)("good amp", return_tensors="pt")
+    torch.testing.assert_close(model(**inputs).logits, model(**model.processor("good amp")).logits)
+
+
+def test_fine_tuning_cannot_change_the_language_of_mbart_50(tmp_path):
+    create_model(save_backbone("mbart-50", tmp_path / "backbone"), language="fr").save_pretrained(tmp_path / "model")
+    assert create_model(tmp_path / "model").processor.tokenizer.bos_token == "fr_XX"
+    with pytest.raises(UserInputError, match="trained in fr_XX, so language cannot change to de"):
+        create_model(tmp_path / "model", language="de")
+
+
+def test_a_token_for_each_chinese_character_fits_short_reviews():
+    assert check_tokenizer_fit(create_bert_tokenizer(), read_table([{"text": CHINESE_SUMMARY[:4]}]))
+
 
 @pytest.mark.parametrize("summary", [CHINESE_SUMMARY, "good amp! fine"])
 def test_a_bert_tokenizers_summary_has_only_the_spaces_of_the_original(summary):
@@ -144,7 +172,7 @@ def test_a_bert_tokenizers_summary_has_only_the_spaces_of_the_original(summary):
 
 @pytest.mark.parametrize("language", [None, "xx"])
 def test_mbart_50_needs_one_of_its_languages(tmp_path, language):
-    with pytest.raises(UserInputError, match=f"needs a language, one of af, .*got {language!r}"):
+    with pytest.raises(UserInputError, match=rf"\(--language\), one of af, .*got {language!r}"):
         create_model(save_backbone("mbart-50", tmp_path), language=language)
 
 

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from support.checkpoints import add_lora
 from support.factories import (
     ROOT,
     assert_same_weights,
@@ -20,16 +21,21 @@ from support.factories import (
 )
 from support.model_outputs import compute_logits, generate_unlabelled_reviews
 from torch_geometric.nn import RGCNConv
+from transformers import AutoModel
 
 from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
     HHRRSPipeline,
     HHRRSProcessor,
+    RatingHead,
     ReviewGraphs,
     ReviewTable,
+    Scores,
+    SummaryScorer,
     UserInputError,
 )
 from modeling_hhrrs.history_graph import build_adjacency
+from modeling_hhrrs.study.settings import resolve_settings
 
 # Each example starts with its file name as a comment.
 EXAMPLES = dict(re.findall(r"```py\n# (\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S))
@@ -169,14 +175,98 @@ def test_another_librarys_layer_is_initialised_once_and_runs_with_static_shapes(
     torch.testing.assert_close(model(**inputs).rating_logits, expected)
 
 
-def test_a_parameter_that_nothing_would_initialise_is_refused(bart):
-    class ScaleLayer(torch.nn.Module):
-        def __init__(self, size, num_relations):
-            super().__init__()
-            self.scale = torch.nn.Parameter(torch.ones(size))
+class ConstantHead(RatingHead):
+    def __init__(self, width=5):
+        super().__init__()
+        self.linear = torch.nn.Linear(1, width)
+        torch.nn.init.zeros_(self.linear.weight)
+        self.linear.bias.data.fill_(1)
+        self.scale = torch.nn.Parameter(torch.tensor(2.0))
+        self.register_buffer("levels", torch.arange(width))
+        self.register_buffer("temperature", torch.tensor(4.0), persistent=False)
+        self.offset = torch.tensor(0.5)
 
-    with pytest.raises(UserInputError, match="ScaleLayer has parameters of its own"):
-        create_model(bart, model_class=create_subclass(ScaleLayer))
+    def forward(self, encoded, summary):
+        return self.linear(encoded.sentiment[:, :1]) * self.scale * self.levels / self.temperature + self.offset
+
+
+class ConstantModel(HHRRSForConditionalGeneration):
+    def __init__(self, config):
+        super().__init__(config)
+        self.mixture = torch.nn.Parameter(torch.tensor([1.0, 0.5]))
+
+    def create_rating_head(self):
+        return ConstantHead()
+
+
+def test_tensors_that_the_checkpoint_lacks_have_their_constructors_values(bart, tmp_path):
+    model = create_model(bart, model_class=ConstantModel)
+    model.mixture.data[0] = 3
+    model.save_pretrained(tmp_path)
+    for candidate in model, ConstantModel.from_pretrained(tmp_path):
+        assert candidate(**model.processor("amp")).rating_logits.tolist() == [[0.5, 1, 1.5, 2, 2.5]]
+        assert candidate.mixture.tolist() == [3, 0.5]
+
+
+def test_a_subclass_with_a_new_head_is_told_to_start_from_a_bart(trained):
+    with pytest.raises(UserInputError, match=r"of ConstantModel.*starts from a BART"):
+        ConstantModel.from_pretrained(trained)
+
+
+def test_a_head_whose_logits_would_be_broadcast_is_refused_by_name(bart):
+    model = create_model(bart)
+    model.get_encoder().sentiment.classifier = ConstantHead(width=1)
+    with pytest.raises(ValueError, match=r"logits of ConstantHead must have the shape \(1, 5\), got \(1, 1\)"):
+        model(**model.processor("amp"))
+
+
+@pytest.mark.parametrize(
+    ("create_result", "message"),
+    [
+        (lambda values: values, r"must return Scores\(values\), got a Tensor"),
+        (lambda values: Scores(values[0]), r"must have the shape \(2, 4\), got \(4,\)"),
+        (lambda values: Scores(values * torch.nan), "returned NaN"),
+    ],
+)
+def test_a_wrong_result_of_a_scorer_is_refused_by_name(bart, create_result, message):
+    model, scorer = create_model(bart), SummaryScorer()
+    scorer.score = lambda candidates, context: create_result(candidates.log_probs)
+    model.get_scorer = lambda: scorer
+    with pytest.raises((TypeError, ValueError), match=f"SummaryScorer.score {message}"):
+        model.generate(**model.processor(["amp", "case"]), max_length=5)
+
+
+def test_a_subclass_of_the_built_in_scorer_adjusts_its_scores_and_gets_no_stale_confidence(examples, trained, tmp_path):
+    from concise_model import ConciseModel
+
+    model, reviews = HHRRSForConditionalGeneration.from_pretrained(trained), generate_reviews(12)
+    model.config.confidence_weights = [0.0] * 9
+    model.save_pretrained(tmp_path)
+    built_in, concise = (
+        HHRRSPipeline(model_class.from_pretrained(tmp_path), device="cpu")(reviews, num_return_sequences=2)
+        for model_class in (HHRRSForConditionalGeneration, ConciseModel)
+    )
+    assert all(new["summary_score"] < old["summary_score"] for new, old in zip(concise, built_in, strict=True))
+    assert {(row["confidence"], row["rating_used"]) for row in concise} == {(None, True)}
+    assert {row["confidence"] for row in built_in} == {0.5}
+
+
+def test_an_adapter_needs_a_base_checkpoint_that_has_the_subclasss_scorer(examples, trained, tmp_path):
+    from extractive_model import ExtractiveModel
+
+    with pytest.raises(UserInputError, match=r"get_scorer\. Save the model first"):
+        add_lora(ExtractiveModel.from_pretrained(trained))
+    ExtractiveModel.from_pretrained(trained).save_pretrained(tmp_path / "base")
+    add_lora(ExtractiveModel.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
+    assert type(AutoModel.from_pretrained(tmp_path / "adapter", trust_remote_code=True)).__name__ == "ExtractiveModel"
+
+
+def test_a_studys_key_changes_with_the_code_of_a_subclass(checkpoints, tmp_path):
+    directory = shutil.copytree(checkpoints["ExtractiveModel"], tmp_path / "model")
+    flags, path = {"model_name_or_path": str(directory)}, directory / "extension_extractive_model.py"
+    original_settings = resolve_settings(flags, is_reference=False)
+    path.write_text(path.read_text().replace("0.1", "0.2"))
+    assert resolve_settings(flags, is_reference=False) != original_settings
 
 
 def test_a_custom_rating_head_gives_the_rating(checkpoints):

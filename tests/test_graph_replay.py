@@ -14,9 +14,9 @@ from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
     HHRRSPipeline,
     ReviewTable,
+    backbone,
     backbone_cuda_graphs,
     backbone_packing,
-    encoder,
     history_graph,
 )
 from modeling_hhrrs.training import graphed_step
@@ -69,7 +69,7 @@ def mock_cuda(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, mock)
     for module in backbone_cuda_graphs, graphed_step:
         monkeypatch.setattr(module, "is_on_gpu", lambda model: True)
-    for module in encoder, history_graph, backbone_packing:
+    for module in backbone, history_graph, backbone_packing:
         monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
     monkeypatch.setattr("modeling_hhrrs.beam_search.can_read_values", lambda tensor: False)
 

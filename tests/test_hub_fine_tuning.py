@@ -3,13 +3,19 @@
 import pytest
 import torch
 from datasets import Dataset
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support.checkpoints import load_model
-from support.factories import assert_same_weights, create_model, generate_reviews, run_without_project
+from support.factories import (
+    assert_same_weights,
+    create_model,
+    create_training_arguments,
+    generate_reviews,
+    run_without_project,
+)
 from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from modeling_hhrrs import HHRRSPipeline, ReviewTable, UserInputError
+from modeling_hhrrs import HHRRSPipeline, HHRRSTrainer, ReviewTable, UserInputError
 from modeling_hhrrs.history_timelines import ReviewIndex
 from modeling_hhrrs.review_cleaning import clean_review
 
@@ -28,6 +34,7 @@ SIMILAR_REVIEWS = st.fixed_dictionaries(
 
 @given(st.lists(SIMILAR_REVIEWS, min_size=1, max_size=12))
 def test_a_list_gives_the_histories_of_a_table(reviews):
+    assume(any(review["customer_id"] or review["product_id"] for review in reviews))
     index, table = ReviewIndex(reviews), ReviewTable(reviews)
     for review in map(clean_review, reviews):
         assert index.attach_histories(review, 3) == table.attach_histories(review, 3)
@@ -38,6 +45,20 @@ def test_the_pipeline_takes_a_list_or_a_dataset_as_history(trained, convert):
     expected = HHRRSPipeline(load_model(trained), history=ReviewTable(REVIEWS))(REVIEWS)
     assert HHRRSPipeline(load_model(trained), history=convert(REVIEWS))(REVIEWS) == expected
     assert HHRRSPipeline(load_model(trained), history=[])(REVIEWS) != expected
+
+
+def test_a_history_without_ids_is_refused(bart):
+    with pytest.raises(UserInputError, match="has a customer_id or a product_id"):
+        create_model(bart).processor.history = [{"text": "amp", "user": "ann"}]
+
+
+def test_the_packages_trainer_takes_a_list_as_history(trained, tmp_path):
+    args = create_training_arguments(tmp_path, prediction_loss_only=True)
+    from_list, from_table, from_nothing = (
+        HHRRSTrainer(load_model(trained), args, history=history).evaluate(REVIEWS)["eval_loss"]
+        for history in (REVIEWS, ReviewTable(REVIEWS), [])
+    )
+    assert from_list == from_table != from_nothing
 
 
 def test_a_path_as_history_is_refused(bart):

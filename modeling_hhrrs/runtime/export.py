@@ -10,6 +10,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     BartConfig,
+    BertTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -19,15 +20,12 @@ from ..configuration_hhrrs import HHRRSConfig
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
-from .loading import get_processor, load_trained_model, read_config
+from .loading import ADAPTER_MESSAGE, get_processor, load_trained_model, read_config
 
 # Each of these adds a module between the decoder and the LM head.
 _LOGIT_SETTINGS = ("customer_graph", "product_graph", "sentiment_gate")
 # These config fields describe the source checkpoint, except for `use_cache`, which the Trainer sets to False.
 _OMITTED_FIELDS = {"model_type", "architectures", "transformers_version", "_name_or_path", "use_cache"}
-_ADAPTER_MESSAGE = (
-    "{name} is an unmerged adapter. Merge it with PEFT's merge_and_unload(), save the result, and export that."
-)
 
 
 def export_model(name: str, output_directory: Path) -> list[str]:
@@ -51,13 +49,11 @@ def export_model(name: str, output_directory: Path) -> list[str]:
         _create_stock_model(model).save_pretrained(staging_directory)
         for path in list(Path(staging_directory).iterdir()):
             path.rename(output_directory / path.name)
-    return _list_omitted_parts(model.config)
+    return _list_omitted_parts(model)
 
 
 def _load_exportable_model(name: str) -> HHRRSForConditionalGeneration:
     """Loads the model `name`, and refuses it if its backbone alone would give other token logits."""
-    if Path(name, "adapter_config.json").is_file():
-        raise UserInputError(_ADAPTER_MESSAGE.format(name=name))
     config, is_trained = read_config(name)
     if is_trained and config.architectures and config.architectures[0] != HHRRSForConditionalGeneration.__name__:
         raise UserInputError(
@@ -65,7 +61,7 @@ def _load_exportable_model(name: str) -> HHRRSForConditionalGeneration:
         )
     model = load_trained_model(name)
     if hasattr(model, "peft_config"):  # a Hub repository that has an adapter beside its base model
-        raise UserInputError(_ADAPTER_MESSAGE.format(name=name))
+        raise UserInputError(ADAPTER_MESSAGE.format(name=name))
     if model.config.is_rating_only:
         raise UserInputError(f"{name} was trained without summaries, and a stock BART cannot predict ratings.")
     settings = {setting: getattr(model.config, setting) for setting in _LOGIT_SETTINGS}
@@ -83,6 +79,8 @@ def _create_stock_model(model: HHRRSForConditionalGeneration) -> PreTrainedModel
     """Builds the transformers model of `model`'s backbone type, which shares `model`'s weights."""
     with torch.device("meta"):
         stock_model = AutoModelForSeq2SeqLM.from_config(_create_stock_config(model.config))
+    # Without it, CTranslate2's converter takes an mBART for one whose decoder has no start token.
+    stock_model.config.tokenizer_class = type(get_processor(model).tokenizer).__name__
     weights = model.state_dict()
     stock_model.load_state_dict({name: weights[name] for name in stock_model.state_dict()}, assign=True)
     # A stored generation config also holds whatever else was passed to `from_pretrained`.
@@ -105,8 +103,7 @@ def _save_tokenizer(processor: HHRRSProcessor, directory: str) -> None:
     tokenizer = copy.deepcopy(processor.tokenizer)
     tokenizer.model_max_length = min(tokenizer.model_max_length, processor.max_review_length)
     tokenizer.split_special_tokens = True  # a "<pad>" that a customer typed stays text
-    tokenizer.init_kwargs |= {"split_special_tokens": True, "model_input_names": ["input_ids", "attention_mask"]}
-    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    tokenizer.init_kwargs["split_special_tokens"] = True
     # These name the processor's remote code.
     tokenizer._processor_class = None
     for name in "auto_map", "processor_class":
@@ -126,12 +123,14 @@ def _check_tokenizer(processor: HHRRSProcessor, directory: str) -> None:
         )
 
 
-def _list_omitted_parts(config: HHRRSConfig) -> list[str]:
-    """Describes what a model with `config` does, and its export does not."""
-    parts = []
+def _list_omitted_parts(model: HHRRSForConditionalGeneration) -> list[str]:
+    """Describes what `model` does, and its export does not."""
+    config, parts = model.config, []
     if config.rating_task:
         parts.append("the rating head: the export predicts no rating")
     if config.consensus:
         parts.append("the reranker and its confidence: the export writes the summaries of consensus=False")
+    if isinstance(get_processor(model).tokenizer, BertTokenizer):
+        parts.append("the spacing of summaries: the tokenizer decodes with a space around each Chinese character")
     parts.append("text cleaning: pass plain text on one line, without HTML")
     return parts

@@ -8,13 +8,15 @@ from transformers import PreTrainedConfig
 from transformers.utils import CONFIG_NAME, PROCESSOR_NAME
 from transformers.utils import logging as transformers_logging
 
-from ..checkpoint_files import list_checkpoint_files
+from ..checkpoint_files import ADAPTER_CONFIG_NAME, list_checkpoint_files
 from ..checkpoint_source import CheckpointSource
 from ..configuration_hhrrs import HHRRSConfig
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
 from .extension_import import import_extension
+
+ADAPTER_MESSAGE = "{name} is an unmerged adapter. Merge it with PEFT's merge_and_unload(), and use the saved result."
 
 Model = TypeVar("Model", bound=HHRRSForConditionalGeneration)
 
@@ -23,6 +25,8 @@ def read_config(name: str, config_class: type[HHRRSConfig] = HHRRSConfig) -> tup
     """Returns the config of the checkpoint `name` as a `config_class`, and whether it is a trained HHRRS."""
     path = Path(name)
     is_local_path = path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
+    if (path / ADAPTER_CONFIG_NAME).is_file() and not (path / CONFIG_NAME).is_file():
+        raise UserInputError(ADAPTER_MESSAGE.format(name=name))
     if is_local_path and not (path / CONFIG_NAME).is_file():
         raise FileNotFoundError(f"{name} is not a model: there is no {path / CONFIG_NAME}.")
     config_dict, _ = PreTrainedConfig.get_config_dict(name)

@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from transformers import Seq2SeqTrainingArguments
 
+from ..checkpoint_files import EXTENSION_PREFIX, compute_weights_digest
 from ..configuration_hhrrs import HHRRSConfig, get_earlier_settings
 from ..processing_hhrrs import HHRRSProcessor
+from ..reviews import compute_digest
 from ..runtime.loading import read_config
 from ..training.arguments import HHRRSTrainingArguments
 from ..training.flags import JobOptions
@@ -65,11 +68,17 @@ def _resolve_learning_rates(values: Mapping[str, object]) -> Settings:
 def _get_model_defaults(model_name: str) -> Settings:
     if (config := _find_trained_config(model_name)) is not None:
         # Fine-tuning inherits the checkpoint's settings, and its processor's, instead of this release's defaults.
-        return {name: getattr(config, name) for name in CONFIG_SETTINGS}
+        return {name: getattr(config, name) for name in CONFIG_SETTINGS} | _identify_subclass(Path(model_name))
     # The default of `dropout` is the backbone's, which `model_name` identifies.
     config_defaults = {name: getattr(HHRRSConfig, name) for name in CONFIG_SETTINGS if name != "dropout"}
     parameters = inspect.signature(HHRRSProcessor.__init__).parameters
     return config_defaults | {name: parameters[name].default for name in PROCESSOR_SETTINGS}
+
+
+def _identify_subclass(directory: Path) -> Settings:
+    """Returns the digests of a subclass's checkpoint in `directory`, whose code is edited between runs of a study."""
+    sources = [path.read_text(encoding="utf-8") for path in sorted(directory.glob(f"{EXTENSION_PREFIX}*.py"))]
+    return {"code": compute_digest("".join(sources)), "weights": compute_weights_digest(directory)} if sources else {}
 
 
 def _find_trained_config(model_name: str) -> HHRRSConfig | None:

@@ -54,6 +54,7 @@ def initialize_model(
     flags = load_recipe(recipe) if recipe else {}
     flags.update(settings)
     rating_scale = rating_scale or flags.get("rating_scale")
+    language = language or flags.get("language")
     if inner_dropout is None:
         inner_dropout = flags.get("inner_dropout", False)
     if not 0 <= flags.get("dropout", 0) < 1:
@@ -72,13 +73,17 @@ def initialize_model(
         model = load_weights(model_class, name, trust_remote_code, **config_settings, dtype="float32")
         trained_processor = get_processor(model)
         tokenizer = trained_processor.tokenizer
+        if isinstance(tokenizer, MBart50Tokenizer) and language and _get_language_token(language) != tokenizer.src_lang:
+            raise UserInputError(
+                f"{name} was trained in {tokenizer.src_lang}, so language cannot change to {language}."
+            )
         processor_settings = {key: getattr(trained_processor, key) for key in PROCESSOR_SETTINGS} | processor_settings
     else:
         if rating_scale is not None:
             config_settings["rating_scale"] = rating_scale
         if not inner_dropout:
             config_settings |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
-        tokenizer = _load_backbone_tokenizer(name, language or flags.get("language"), trust_remote_code)
+        tokenizer = _load_backbone_tokenizer(name, language, trust_remote_code)
         tokenizer.model_max_length = min(tokenizer.model_max_length, config.max_position_embeddings)
         config.update(config_settings | {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_IDS})
         model = load_weights(model_class, name, config=config, dtype="float32")
@@ -93,15 +98,23 @@ def initialize_model(
 
 
 def _load_backbone_tokenizer(name: str, language: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    """Loads the tokenizer of the backbone `name`. A multilingual one is set to the first code in `language`."""
+    """Loads the tokenizer of the backbone `name`. A multilingual one is set to `language`."""
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if isinstance(tokenizer, MBart50Tokenizer):
-        tokens = {token.partition("_")[0]: token for token in FAIRSEQ_LANGUAGE_CODES}
-        if (token := tokens.get((language or "").partition(",")[0])) is None:
-            raise UserInputError(f"{name} needs a language, one of {', '.join(sorted(tokens))}, got {language!r}.")
+        token = _get_language_token(language)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, src_lang=token, tgt_lang=token)
     adapt_tokenizer(tokenizer)
     return tokenizer
+
+
+def _get_language_token(language: str | None) -> str:
+    """Returns mBART-50's token for the first code in `language`."""
+    tokens = {token.partition("_")[0]: token for token in FAIRSEQ_LANGUAGE_CODES}
+    if (token := tokens.get((language or "").partition(",")[0])) is None:
+        raise UserInputError(
+            f"mBART-50 needs language (--language), one of {', '.join(sorted(tokens))}, got {language!r}."
+        )
+    return token
 
 
 def _get_ablated_inputs(config: HHRRSConfig) -> dict[str, int]:

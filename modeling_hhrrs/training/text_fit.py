@@ -1,5 +1,6 @@
 """How well a backbone's tokenizer fits the training texts, and the length limits and card language that follow."""
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..checkpoint_files import CARD_NAME
 from ..checkpoint_source import CheckpointSource
 from ..data.tables import sample_evenly
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
+from ..review_tokens import UNSPACED_CHARACTER
 from ..runtime.loading import get_processor
 
 _SAMPLE_SIZE = 2000
@@ -59,7 +61,7 @@ def check_tokenizer_fit(tokenizer: PreTrainedTokenizerBase, reviews: pa.Table) -
     token_ids, counts = np.unique([index for ids in _tokenize(tokenizer, texts) for index in ids], return_counts=True)
     pieces = tokenizer.batch_decode(token_ids[:, None].tolist())
     is_fragment = np.array(["\ufffd" in piece or piece == tokenizer.unk_token for piece in pieces], dtype=bool)
-    word_count = sum(len(text.split()) for text in texts)
+    word_count = sum(len(re.sub(UNSPACED_CHARACTER, " x ", text).split()) for text in texts)  # each counts as a word
     has_spaces = sum(map(len, texts)) <= _MAX_WORD_LENGTH * word_count
     splits_words = has_spaces and counts.sum() > _MAX_TOKENS_PER_WORD * word_count
     return not splits_words and counts[is_fragment].sum() <= _MAX_FRAGMENT_FRACTION * counts.sum()

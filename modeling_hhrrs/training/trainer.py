@@ -87,7 +87,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         processing_class: The `HHRRSProcessor`. By default, `model.processor`.
         compute_metrics: Gets a `ReviewEvalPrediction`. Its results are added to the built-in metrics.
         preprocess_logits_for_metrics: Not supported, since evaluation gives token ids and no logits.
-        history: Where a review without inline histories gets them. By default, the training reviews.
+        history: The reviews, or their `ReviewTable`, that histories are looked up in. By default, the training reviews.
         extra_history: Reviews that join the training reviews as history, but are not targets.
         rating_scale: The data's highest possible rating, where a trained model would infer another.
 
@@ -114,7 +114,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         optimizers: tuple[Optimizer | None, LambdaLR | None] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
-        history: HistorySource | None = None,
+        history: object = None,
         extra_history: object = None,
         rating_scale: int | None = None,
     ) -> None:
@@ -154,7 +154,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         self._processor_argument = processing_class
         self._has_custom_collator = data_collator not in (None, self._get_processor())
         self._data_rating_scale = rating_scale
-        self.history = self._create_history() if history is None else history
+        self.history = history if isinstance(history, HistorySource) else self._create_history(history)
         self.graphed_step: GraphedStep | None = None
 
         self._output_lock = OutputLock()  # held from the start of training until the final save
@@ -185,7 +185,9 @@ class HHRRSTrainer(Seq2SeqTrainer):
             raise UserInputError(f"processing_class must be an HHRRSProcessor, got {type(processor).__name__}.")
         return cast(HHRRSProcessor, processor)
 
-    def _create_history(self) -> HistorySource:
+    def _create_history(self, reviews: object) -> HistorySource:
+        if reviews is not None:
+            return ReviewTable(reviews)
         if tables := [table for table in (self._train_reviews, self._extra_history) if table is not None]:
             return ReviewTable(pa.concat_tables(tables))
         attached_history = self._get_processor().history

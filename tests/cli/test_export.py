@@ -70,7 +70,7 @@ def test_the_export_has_no_code_private_file_or_hhrrs_field(source, exported):
     for path in exported.glob("*config.json"):
         assert not re.search(f"hhrrs|auto_map|{re.escape(str(source))}", path.read_text(), re.I), path.name
     config = json.loads((exported / "config.json").read_text())
-    assert config.keys() - BartConfig().to_dict().keys() == {"normalize_before"}
+    assert config.keys() - BartConfig().to_dict().keys() <= {"normalize_before", "tokenizer_class"}
 
 
 def test_ctranslate2_gives_the_same_token_probabilities(source, exported, tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from modeling_hhrrs import ReviewTable
 from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.splits import Split
-from modeling_hhrrs.history_timelines import select_history
+from modeling_hhrrs.history_timelines import find_inline_history
 from modeling_hhrrs.review_cleaning import clean_review
 from modeling_hhrrs.reviews import ENTITY_TYPES
 
@@ -63,5 +63,5 @@ def test_inline_and_looked_up_histories_agree(rows, review, is_dated):
             for row in rows
             if review[f"{entity_type}_id"] and row[f"{entity_type}_id"] == review[f"{entity_type}_id"]
         ]
-        selected = select_history(review | {f"{entity_type}_history": inline}, entity_type, 3, False)
+        selected = find_inline_history(review | {f"{entity_type}_history": inline}, entity_type, 3, False)
         assert list(map(get_identity, selected)) == list(map(get_identity, with_histories[f"{entity_type}_history"]))

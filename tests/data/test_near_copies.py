@@ -8,7 +8,7 @@ from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.data.splits import Split
 from modeling_hhrrs.data.tables import compute_table_fingerprint, get_review
-from modeling_hhrrs.history_timelines import select_history
+from modeling_hhrrs.history_timelines import find_inline_history
 from modeling_hhrrs.review_cleaning import clean_review
 from modeling_hhrrs.reviews import ENTITY_TYPES
 
@@ -46,7 +46,7 @@ def test_no_history_holds_a_near_copy(create_variant, text):
         for entity_type in ENTITY_TYPES:
             for query in review, get_review(read_table([review]), 0):
                 assert ReviewTable(earlier).attach_histories(query, 3)[f"{entity_type}_history"] == [other]
-            assert select_history(review | {f"{entity_type}_history": earlier}, entity_type, 3, False) == [other]
+            assert find_inline_history(review | {f"{entity_type}_history": earlier}, entity_type, 3, False) == [other]
             assert ReviewTable(earlier).count_history_lengths(read_table([review]), entity_type, 3) == [1]
 
 
