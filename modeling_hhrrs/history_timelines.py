@@ -18,7 +18,6 @@ UNDATED = -math.inf
 # Bounds the search for copies, since thousands of reviews of one product can have the same text.
 MAX_COPY_CANDIDATES = 64
 _MAX_DIGEST = 2**63
-_get_entry_time = attrgetter("time")
 
 
 class TimelineEntry(NamedTuple):
@@ -73,17 +72,18 @@ def find_recent_entries(
     elif time == UNDATED:  # a new review, in any time zone
         time = get_timestamp(datetime.now() + timedelta(days=1))
     has_both_ids = customer_id is not None and product_id is not None
-    end = bisect_right(timeline, time, key=_get_entry_time)
+    end = bisect_right(timeline, (time, math.inf))
     selected: dict[Hashable, TimelineEntry] = {}
     skipped_count = 0  # since the last selected entry
     for index in range(end - 1, -1, -1):
         if len(selected) == size or skipped_count > MAX_COPY_CANDIDATES:
             break
         entry = timeline[index]
-        key = entry.row if entry.customer_id is None else (entry.customer_id, entry.copy_digest)
-        has_same_ids = has_both_ids and entry.customer_id == customer_id and entry.product_id == product_id
+        entry_customer_id, entry_digest = entry.customer_id, entry.copy_digest
+        key = entry.row if entry_customer_id is None else (entry_customer_id, entry_digest)
+        has_same_ids = has_both_ids and entry_customer_id == customer_id and entry.product_id == product_id
         is_query = (
-            entry.copy_digest == copy_digest
+            entry_digest == copy_digest
             or (review_id is not None and entry.review_id == review_id)
             or (has_same_ids and is_repost_row(entry.row))
         )
@@ -97,7 +97,7 @@ def find_recent_entries(
 def _create_timeline(entries: Iterable[TimelineEntry], reviews: Sequence[Review]) -> list[TimelineEntry]:
     """Sorts the `entries` of `reviews`, and keeps only the earliest copy of each review."""
     originals: dict[Hashable, TimelineEntry] = {}
-    for entry in sorted(entries, key=_get_entry_time):
+    for entry in sorted(entries, key=attrgetter("time")):
         review = reviews[entry.row]
         key = get_copy_key(
             {**review, "customer_id": entry.customer_id}, entry.copy_digest, is_short_text(review["text"])

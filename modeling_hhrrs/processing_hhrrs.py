@@ -147,7 +147,7 @@ class HHRRSProcessor(ProcessorMixin):
     def attach_selector(self, selector: HistorySelector) -> None:
         """Chooses the histories with a model's `selector`, unless that is the default one."""
         # By name, since a checkpoint's remote code has its own copy of the class.
-        if type(selector).__name__ != RecentSelector.__name__:
+        if not f"{type(selector).__module__}.{type(selector).__name__}".endswith(".history_selection.RecentSelector"):
             self._selector, self.selector_name = selector, type(selector).__name__
 
     @property

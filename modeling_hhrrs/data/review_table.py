@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from itertools import compress
 from threading import RLock
 from typing import cast
 
@@ -28,7 +27,7 @@ from .identity_index import TableIndex
 from .near_copies import find_original_rows
 from .reading import read_table
 from .stored_review import StoredReview
-from .tables import create_entries, get_review, get_text_mask
+from .tables import get_review, get_text_mask, iterate_entries
 
 
 class ReviewTable(ReviewIndex):
@@ -52,7 +51,7 @@ class ReviewTable(ReviewIndex):
         self._row_mask = get_text_mask(table) & (find_original_rows(table) == np.arange(len(table)))
         self._added_identities: dict[int, Identity] = {}
         self._index: TableIndex | None = None
-        self._fill_timelines(list(compress(create_entries(table), self._row_mask.tolist())))
+        self._fill_timelines(list(iterate_entries(table, np.flatnonzero(self._row_mask))))
 
     def __getstate__(self) -> dict[str, object]:
         """Returns a snapshot without the lock, which can be neither pickled nor copied."""
@@ -90,18 +89,18 @@ class ReviewTable(ReviewIndex):
         self, reviews: pa.Table, entity_type: EntityType, size: int, allow_later: bool = False
     ) -> list[int]:
         """Selects one history from this table for each row of a table of clean reviews, and returns their lengths."""
-        texts, queries = reviews["text"], create_entries(reviews)
+        texts = reviews["text"]
 
         def is_repost_row(row: int) -> bool:
             return self._is_repost(texts[query.row].as_py(), row)
 
-        lengths = [0] * len(queries)
+        lengths = [0] * len(reviews)
         # In the order of the ids, so that a timeline stays in the CPU's cache for all of its queries.
-        for query_row in pc.sort_indices(reviews[f"{entity_type}_id"]).to_pylist():
-            query = queries[query_row]
+        rows = pc.sort_indices(reviews[f"{entity_type}_id"]).to_numpy().astype(np.int64)
+        for query in iterate_entries(reviews, rows):
             with self._lock:
                 timeline = self._get_timeline(entity_type, query.get_id(entity_type))
-                lengths[query_row] = len(find_recent_entries(timeline, query, size, allow_later, is_repost_row))
+                lengths[query.row] = len(find_recent_entries(timeline, query, size, allow_later, is_repost_row))
         return lengths
 
     def add(self, review: Mapping[str, object]) -> None:

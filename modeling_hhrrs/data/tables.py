@@ -1,7 +1,7 @@
 """Tables of clean reviews: their schema, and functions that create and read one."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -69,13 +69,14 @@ def get_timestamps(table: pa.Table) -> np.ndarray:
     return np.where(np.isnan(seconds), UNDATED, seconds)
 
 
-def create_entries(table: pa.Table) -> list[TimelineEntry]:
-    """Creates the result of `create_entry` for each row of `table`, from the digests that it holds."""
-    timestamps, rows = get_timestamps(table), np.arange(len(table))
-    tie_breaks = np.where(timestamps == UNDATED, rows, table["text_digest"].to_numpy())
-    numbers = (column.tolist() for column in (timestamps, tie_breaks, table["copy_digest"].to_numpy(), rows))
-    ids = (list_ids(table, entity_type) for entity_type in ("customer", "product", "review"))
-    return list(map(TimelineEntry, *numbers, *ids))
+def iterate_entries(table: pa.Table, rows: np.ndarray) -> Iterator[TimelineEntry]:
+    """Yields the result of `create_entry` for each of the `rows` of `table`, from the digests that it holds."""
+    timestamps = get_timestamps(table)[rows]
+    tie_breaks = np.where(timestamps == UNDATED, rows, table["text_digest"].to_numpy()[rows])
+    numbers = (column.tolist() for column in (timestamps, tie_breaks, table["copy_digest"].to_numpy()[rows], rows))
+    id_table = table.select(["customer_id", "product_id", "review_id"]).take(rows)
+    ids = (list_ids(id_table, entity_type) for entity_type in ("customer", "product", "review"))
+    return map(TimelineEntry._make, zip(*numbers, *ids, strict=True))
 
 
 def get_text_mask(table: pa.Table) -> np.ndarray:

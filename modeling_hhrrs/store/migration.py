@@ -5,10 +5,11 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from ..data.identity import create_identity, create_review_id
-from ..data.tables import create_entries
+from ..data.tables import iterate_entries
 from ..history_timelines import get_timestamp
 from ..review_cleaning import clean_time
 from ..review_copies import compute_copy_digest
@@ -41,7 +42,8 @@ def read_format_1(connection: sqlite3.Connection) -> Iterator[Record]:
 
 def find_deleted_rows(table: pa.Table, digests: Collection[int]) -> Iterator[tuple[int, int]]:
     """Yields each row that a `DigestDeletion` with one of `digests` deleted, with that digest."""
-    for entry, shared_name in zip(create_entries(table), table["shared_name"].to_pylist(), strict=True):
+    entries = iterate_entries(table, np.arange(len(table)))
+    for entry, shared_name in zip(entries, table["shared_name"].to_pylist(), strict=True):
         timestamp, _, copy_digest, row, customer_id, product_id, _ = entry
         # The export at that time may have been read with the name as an id, or without.
         for name in {customer_id, shared_name or customer_id}:
