@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 def count_history_lengths(
     reviews: pa.Table, history: ReviewTable, entity_type: EntityType, size: int, allow_later: bool = False
 ) -> np.ndarray:
-    """(rows,): the length of each review's history, up to `size`. An inline history takes precedence."""
+    """Counts the reviews in each history of `reviews`, up to `size`. An inline history takes precedence."""
     table_lengths = np.array(history.count_history_lengths(reviews, entity_type, size, allow_later), np.int64)
     inline_lengths = pc.fill_null(pc.list_value_length(reviews[HISTORY_FIELD[entity_type]]), -1).to_numpy()
     return np.where(inline_lengths < 0, table_lengths, np.minimum(inline_lengths, size))
 
 
 def count_reviews_with_history(splits: dict[str, pa.Table]) -> dict[str, dict[str, int]]:
-    """By entity type and split, the number of reviews that have a history in the training split."""
+    """Counts, by entity type and split, the reviews that have a history in the training split."""
     history = ReviewTable(splits["train"])
     return {
         entity_type: {
@@ -36,7 +36,7 @@ def count_reviews_with_history(splits: dict[str, pa.Table]) -> dict[str, dict[st
 
 
 def count_frequent_customers(splits: dict[str, pa.Table], customer_count: int) -> dict[str, int]:
-    """The review counts of the `customer_count` customers with the most reviews."""
+    """Counts the reviews of the `customer_count` customers with the most reviews."""
     counts = Counter(filter(None, list_ids(pa.concat_tables(splits.values()), "customer")))
     return dict(counts.most_common(customer_count))
 
@@ -54,8 +54,11 @@ class Coverage:
         self._counts: Counter[str] = Counter()
 
     def __str__(self) -> str:
+        omitted_names = {f"known_{entity_type}" for entity_type in ENTITY_TYPES if entity_type not in self._id_digests}
         percentages = ", ".join(
-            f"a {name.replace('_', ' ')} {value:g}%" for name, value in self.get_percentages().items()
+            f"a {name.replace('_', ' ')} {value:g}%"
+            for name, value in self.get_percentages().items()
+            if name not in omitted_names
         )
         return f"Of {self._row_count:,} reviews, the percentage with {percentages}."
 
@@ -71,5 +74,5 @@ class Coverage:
         return self
 
     def get_percentages(self) -> dict[str, float]:
-        """Each count as a percentage of the reviews."""
+        """Returns each count as a percentage of the reviews."""
         return {name: round(100 * count / max(self._row_count, 1), 1) for name, count in self._counts.items()}

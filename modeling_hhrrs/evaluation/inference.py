@@ -123,13 +123,14 @@ class Predictor:
         return pa.concat_tables(prepared.splits.values()), prepared.report["columns"]
 
     def report_missing_ids(self, columns: Collection[str], source: str) -> None:
-        """Logs each id that the model has embeddings for, and that is not among the fields `columns` of `source`."""
-        for entity_type, table in dict(self.model.get_id_tables()).items():
-            if len(table.digests) and f"{entity_type}_id" not in columns:
+        """Logs each id that the model reads, and that is not among the fields `columns` of `source`."""
+        tables = dict(self.model.get_id_tables())
+        for entity_type in self.model.config.entity_types:
+            is_trained_without_ids = entity_type in tables and not len(tables[entity_type].digests)
+            if f"{entity_type}_id" not in columns and not is_trained_without_ids:
                 log_on_main_process(
-                    f"The model knows {len(table.digests):,} {entity_type}s, but no column of {source} is read as "
-                    f"{entity_type}_id, so every {entity_type} is unknown and has no history. If a column holds it, "
-                    f"pass --columns {entity_type}_id=NAME."
+                    f"No column of {source} is read as {entity_type}_id, so every {entity_type} is unknown and has no "
+                    f"history. If a column holds it, pass --columns {entity_type}_id=NAME."
                 )
 
     def create_pipeline(self, history: ReviewTable, **pipeline_options: object) -> HHRRSPipeline:

@@ -4,7 +4,7 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
-from support.factories import PLANTED_CUSTOMER, generate_reviews, write_jsonl
+from support.factories import PLANTED_CUSTOMER, create_model, generate_reviews, write_jsonl
 from support.mock_pipeline import MockPipeline, install_mock_pipeline
 
 from modeling_hhrrs import load_reviews
@@ -285,3 +285,10 @@ def test_a_missing_model_is_refused(cli, data, tmp_path):
 
 def test_a_plain_bart_is_refused(cli, bart, data):
     assert "plain BART" in cli("summarize", bart, data, fails=True).err
+
+
+def test_a_model_without_customer_embeddings_reports_a_missing_customer_column(cli, bart, tmp_path):
+    create_model(bart).save_pretrained(tmp_path / "model")
+    data = write_jsonl(tmp_path / "new.jsonl", [{"text": "good amp", "product_id": "amp"}])
+    messages = cli("summarize", tmp_path / "model", data, "--max_length", 4).err
+    assert "--columns customer_id=NAME" in messages and "known customer" not in messages
