@@ -3,12 +3,17 @@ from support.factories import create_model, create_trainer, generate_reviews
 from transformers import Seq2SeqTrainingArguments
 
 from modeling_hhrrs import HHRRSTrainer
+from modeling_hhrrs.review_tokens import tokenize_texts
 
 
 def test_each_text_is_tokenized_once_in_a_run(bart, tmp_path, monkeypatch):
     model, reviews, tokenized = create_model(bart), generate_reviews(60), []
-    tokenize = type(model.processor)._tokenize
-    monkeypatch.setattr(type(model.processor), "_tokenize", lambda *args: tokenized.extend(args[1]) or tokenize(*args))
+
+    def record_texts(tokenizer, texts, max_length):
+        tokenized.extend(texts)
+        return tokenize_texts(tokenizer, texts, max_length)
+
+    monkeypatch.setattr("modeling_hhrrs.processing_hhrrs.tokenize_texts", record_texts)
     create_trainer(model, tmp_path, reviews, num_train_epochs=3, per_device_train_batch_size=4).train()
     long_texts = [text for text in tokenized if len(text.split()) > 4]
     assert len(long_texts) == len(set(long_texts)) > len(reviews)

@@ -83,7 +83,7 @@ def test_the_stock_trainer_refuses_reviews_whose_histories_it_cannot_look_up(bar
     model, reviews = create_model(bart), load_reviews(data, "train")
     arguments = {"max_steps": 1, "remove_unused_columns": False, "save_strategy": "no", "use_cpu": True}
     trainer = Seq2SeqTrainer(model, Seq2SeqTrainingArguments(str(tmp_path), **arguments), model.processor, reviews)
-    with pytest.raises(UserInputError, match=r"processor\.history = ReviewTable"):
+    with pytest.raises(UserInputError, match=r"Set processor\.history to the training reviews"):
         trainer.train()
     model.processor.history = ReviewTable(reviews)
     assert trainer.train().global_step == 1
