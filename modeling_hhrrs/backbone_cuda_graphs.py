@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .backbone_packing import ModelInputs, pad_to_buckets, round_to_bucket
+from .checkpoint_files import EXTENSION_MODULE, EXTENSION_PREFIX
 from .configuration_hhrrs import HHRRSConfig
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ Replay = Callable[[], dict[str, Tensor]]
 _MAX_GRAPH_COUNT = 256
 _LIBRARY_PREFIXES = ("torch.", "transformers.", f"{__package__}.")
 # The modules of a user's subclass, which are in this package too where it is loaded as remote code.
-_EXTENSION_PREFIXES = (f"{__package__}.extension_", f"{__package__}.modeling_extension")
+_EXTENSION_PREFIXES = (f"{__package__}.{EXTENSION_PREFIX}", f"{__package__}.{EXTENSION_MODULE}")
 _SCALAR_TYPES = (bool, int, float, str, type(None))
 
 

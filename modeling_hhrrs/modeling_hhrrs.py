@@ -192,11 +192,11 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         batch = _select_tensors(locals())
         self._validate_inputs(batch, options)
 
-        encoded = encoder_outputs or self._encode(batch, options)  # the review and its histories
-        decoded = self._decode(batch, encoded, options, skips_padding=not return_logits)
+        encoded = encoder_outputs or self._run_encoder(batch, options)  # the review and its histories
+        decoded = self._run_decoder(batch, encoded, options, skips_padding=not return_logits)
         logits, history_attention = self.compute_logits(decoded.states, decoded.input_ids, decoded.layout, encoded)
         is_generation_step = labels is None and encoder_outputs is not None
-        rating_logits = self._rate(batch, encoded, decoded, is_generation_step)
+        rating_logits = self._predict_rating_logits(batch, encoded, decoded, is_generation_step)
         losses = (
             {} if labels is None else self._compute_losses(batch, encoded, decoded, logits, rating_logits, smoothing)
         )
@@ -227,12 +227,12 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         if self.training:
             self._check_training_batch(batch)
 
-    def _encode(self, batch: Mapping[str, Tensor], options: Mapping[str, object]) -> HHRRSEncoderOutput:
+    def _run_encoder(self, batch: Mapping[str, Tensor], options: Mapping[str, object]) -> HHRRSEncoderOutput:
         inputs = {name: value for name, value in {**batch, **options}.items() if name in ENCODER_INPUTS}
         record_options = {name: options.get(name, getattr(self.config, name)) for name in RECORD_OPTIONS}
         return self.get_encoder()(**inputs, **record_options)
 
-    def _decode(
+    def _run_decoder(
         self, batch: Mapping[str, Tensor], encoded: HHRRSEncoderOutput, options: Mapping[str, Any], skips_padding: bool
     ) -> DecodedTokens:
         """Runs the decoder. With neither labels nor decoder inputs in `batch`, it takes its first step only."""
@@ -281,7 +281,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             logits = self.phrases(logits, previous_ids=previous_ids, row_indices=rows, summary_ids=context["summaries"])
         return logits, attention
 
-    def _rate(
+    def _predict_rating_logits(
         self, batch: Mapping[str, Tensor], encoded: HHRRSEncoderOutput, decoded: DecodedTokens, is_generation_step: bool
     ) -> Tensor | None:
         """Returns the rating logits. A head that reads the summary reads the reference in training alone."""

@@ -15,16 +15,6 @@ from .layers import IGNORE_INDEX
 
 TOKEN_DTYPE = np.dtype(np.intc)
 TOKEN_SIZE = TOKEN_DTYPE.itemsize
-# The inputs whose last dimension is padded.
-_TOKEN_INPUTS = (
-    "input_ids",
-    "attention_mask",
-    "review_mask",
-    "history_input_ids",
-    "history_summary_ids",
-    "node_summary_ids",
-    "labels",
-)
 
 
 @dataclass(slots=True)
@@ -116,13 +106,22 @@ def collate_processed_rows(
 ) -> dict[str, Tensor]:
     """Collates the inputs `names` of `rows` that `Dataset.map(processor)` has made, each with its own padding."""
     is_single_batch = np.ndim(cast(list[int], rows[0]["input_ids"])) == 2  # without `batched=True`
+    # The inputs whose last dimension is padded.
+    fill_values = {
+        "input_ids": pad_token_id,
+        "attention_mask": 0,
+        "review_mask": 0,
+        "history_input_ids": pad_token_id,
+        "history_summary_ids": pad_token_id,
+        "node_summary_ids": pad_token_id,
+        "labels": IGNORE_INDEX,
+    }
     arrays = {}
     for name in names:
         values = [np.asarray(row[name])[0] if is_single_batch else np.asarray(row[name]) for row in rows]
-        if name not in _TOKEN_INPUTS:
+        if (fill_value := fill_values.get(name)) is None:
             arrays[name] = np.stack(values)
             continue
-        fill_value = {"labels": IGNORE_INDEX, "attention_mask": 0, "review_mask": 0}.get(name, pad_token_id)
         padded = np.full((len(rows), *values[0].shape[:-1], max(value.shape[-1] for value in values)), fill_value)
         for target, value in zip(padded, values, strict=True):
             target[..., : value.shape[-1]] = value

@@ -10,7 +10,7 @@ from .review_collation import TOKEN_DTYPE
 from .reviews import UserInputError
 
 # No token is longer in practice, so a text is truncated to this many characters per token before it is tokenised.
-_CHARACTERS_PER_TOKEN = 32
+MAX_CHARACTERS_PER_TOKEN = 32
 _MAX_CHARACTER_BYTES = 4
 # CJK punctuation, kana, ideographs and full-width forms, with the quotes, dash and ellipsis of Chinese text.
 UNSPACED_CHARACTER = (
@@ -53,7 +53,7 @@ def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_len
         return []
     max_length = min(max_length, tokenizer.model_max_length)
     encoded = tokenizer(
-        [text[: max_length * _CHARACTERS_PER_TOKEN] for text in texts],
+        [text[: max_length * MAX_CHARACTERS_PER_TOKEN] for text in texts],
         add_special_tokens=False,
         split_special_tokens=True,
         return_attention_mask=False,

@@ -17,6 +17,7 @@ from ..history_graph import build_adjacency
 from ..history_timelines import find_inline_history, get_timestamp
 from ..processing_hhrrs import HHRRSProcessor
 from ..review_cleaning import clean_review, clean_time
+from ..review_tokens import MAX_CHARACTERS_PER_TOKEN
 from ..reviews import ENTITY_TYPES, HISTORY_FIELD, ID_FIELD, EntityType, Prediction, Review, UserInputError
 from .batcher import Batcher
 from .schemas import StrictModel
@@ -29,7 +30,6 @@ _STATIC_HEADERS = {
 }
 _LISTED_ID_COUNT = 200
 _SUGGESTION_COUNT = 4
-_MAX_CHARACTERS_PER_TOKEN = 32
 
 # A history row as typed. Cells are validated per row, so that one invalid cell does not block the preview.
 Row = dict[str, str | int | None]
@@ -193,7 +193,7 @@ def _describe_truncation(text: str, tokenizer: PreTrainedTokenizerBase, max_leng
     """Describes where the processor truncates `text`, or returns an empty string if it does not."""
     max_length = min(max_length, tokenizer.model_max_length)
     encoding = tokenizer(
-        text[: max_length * _MAX_CHARACTERS_PER_TOKEN],
+        text[: max_length * MAX_CHARACTERS_PER_TOKEN],
         truncation=True,
         max_length=max_length,
         split_special_tokens=True,
