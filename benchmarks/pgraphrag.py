@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from modeling_hhrrs import HHRRSConfig, ReviewTable
+from modeling_hhrrs import ReviewTable
 from modeling_hhrrs.checkpoint_files import has_weights
 from modeling_hhrrs.data.writers import write_rows
 from modeling_hhrrs.evaluation.inference import InferenceOptions, Predictor
@@ -31,15 +31,13 @@ DOMAINS = ("amazon", "hotel", "gap")
 FIELDS = ["customer_id", "product_id", "text", "summary", "rating"]
 VALIDATION_SIZE = 900
 BASELINE = "bart-senti"
-# Reranking does not affect the weights, so each model is trained once, with all that any of its systems needs.
-MODELS = {BASELINE: load_recipe(BASELINE) | load_recipe("rouge"), "hhrrs": load_recipe("rouge")}
-DEFAULT_RERANKER = {name: getattr(HHRRSConfig, name) for name in ("genericity_weight", "copy_weight")}
-# Each system's model, and the config fields that it changes for prediction.
+# The baseline with all that HHRRS has for the scorer, so that the two differ only in their histories and frozen layers.
+SCORED_BASELINE = "bart-senti-scored"
+SCORER_SETTINGS = dict.fromkeys(("consensus", "rating_prompt", "summary_rating", "copy_head"), True)
 SYSTEMS = {
-    BASELINE: (BASELINE, {"consensus": False}),
-    "bart-senti-rouge": (BASELINE, {}),
-    "hhrrs": ("hhrrs", DEFAULT_RERANKER),
-    "hhrrs-rouge": ("hhrrs", {}),
+    BASELINE: load_recipe(BASELINE),
+    SCORED_BASELINE: load_recipe(BASELINE) | SCORER_SETTINGS,
+    "hhrrs": {},
 }
 RATING_SYSTEM = "hhrrs-with-title"
 # By domain, from tables 4 and 8 of the paper's second version. All are zero-shot.
@@ -94,13 +92,10 @@ def train_model(model_directory: Path, reviews: pd.DataFrame, flags: dict[str, o
         run_training(TrainingJob.from_flags(flags | {"data": data_directory, "output_dir": str(model_directory)}))
 
 
-def predict_targets(
-    path: Path, reviews: pd.DataFrame, options: InferenceOptions, config_fields: dict[str, object]
-) -> pd.DataFrame:
+def predict_targets(path: Path, reviews: pd.DataFrame, options: InferenceOptions) -> pd.DataFrame:
     """The predictions for the targets among `reviews`, all of which serve as history. `path` caches them."""
     if not path.exists():
         predictor = Predictor(options)
-        predictor.model.config.update(config_fields)
         history = ReviewTable(reviews[FIELDS].to_dict("records"))
         targets = reviews[reviews.is_target][FIELDS].to_dict("records")
         write_rows(predictor.predict(map(clean_review, targets), history, len(targets), use_rating=False), path)
@@ -135,7 +130,7 @@ def print_summary_tables(targets: pd.DataFrame, summaries: dict[str, list[str]])
     for title, table, first_rows in ("ROUGE-1", rouge1, published), ("ROUGE-L", rouge_l, {}):
         rows = {name: [f"{values[mask].mean():.2f}" for mask in domain_masks] for name, values in table.items()}
         print_table(title, first_rows | rows)
-    pairs = [*((name, BASELINE) for name in summaries if name != BASELINE), ("hhrrs-rouge", "bart-senti-rouge")]
+    pairs = [*((name, BASELINE) for name in summaries if name != BASELINE), ("hhrrs", SCORED_BASELINE)]
     print_table(
         "Paired difference in ROUGE-1",
         {
@@ -183,26 +178,27 @@ def main() -> None:
     output_directory = args.output_dir
     check_same_arguments(output_directory / "arguments.json", flags | {"dtype": args.dtype})
 
-    for name, recipe_flags in MODELS.items():
+    for name, recipe_flags in SYSTEMS.items():
         train_model(output_directory / name, dev, recipe_flags | flags)
     fine_tuning = {"model_name_or_path": str(output_directory / "hhrrs"), "max_eval_samples": 0}
     rating_flags = {"frozen_encoder_share": 0, **flags, **fine_tuning}
     train_model(output_directory / RATING_SYSTEM, move_titles_into_texts(dev), rating_flags)
 
     predictions = {}
-    for name, (model_name, config_fields) in SYSTEMS.items():
-        options = InferenceOptions(str(output_directory / model_name), dtype=args.dtype)
-        predictions[name] = predict_targets(output_directory / f"{name}.jsonl", test, options, config_fields)
+    for name in SYSTEMS:
+        options = InferenceOptions(str(output_directory / name), dtype=args.dtype)
+        predictions[name] = predict_targets(output_directory / f"{name}.jsonl", test, options)
     # The shortest possible summary, since only the rating is read.
-    options = InferenceOptions(str(output_directory / RATING_SYSTEM), dtype=args.dtype, num_beams=1, max_length=3)
+    model_name = str(output_directory / RATING_SYSTEM)
+    options = InferenceOptions(model_name, dtype=args.dtype, consensus=False, num_beams=1, max_length=3)
     path = output_directory / f"{RATING_SYSTEM}.jsonl"
-    predictions[RATING_SYSTEM] = predict_targets(path, move_titles_into_texts(test), options, {})
+    predictions[RATING_SYSTEM] = predict_targets(path, move_titles_into_texts(test), options)
 
     targets = test[test.is_target]
     summaries = {name: list(predictions[name].summary.fillna("")) for name in SYSTEMS}
     print_summary_tables(targets, {"first-words": list(targets.text.map(get_first_words)), **summaries})
     default_rating = int(dev.rating.median())
-    names = (*MODELS, RATING_SYSTEM)
+    names = (*SYSTEMS, RATING_SYSTEM)
     print_rating_table(targets, {name: compute_median_ratings(predictions[name], default_rating) for name in names})
 
 

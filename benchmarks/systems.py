@@ -112,7 +112,7 @@ def create_summarizer(system: str, history: ReviewTable, batch_size: int, args: 
     dtype = torch.float32 if "int8" in system else getattr(torch, args.dtype)
     if system.startswith("hhrrs"):
         model, is_int8 = create_hhrrs(system, args.backbone), system == "hhrrs-int8"
-        fit_to_reviews(model, read_table(load_reviews(args.data, "train")))  # so that the reranker runs in full
+        fit_to_reviews(model, read_table(load_reviews(args.data, "train")))
         model.to(dtype).eval()
         pipeline = HHRRSPipeline(model, history, is_int8, batch_size=batch_size, **lengths)
         if system != "hhrrs-generate":

@@ -4,7 +4,10 @@ product_graph: false
 sentiment_gate: false
 isolated_review: false
 habits_only: false
+rating_weight: 1
 ordinal_weight: 0
+rating_prompt: false
+summary_rating: false
+copy_head: false
 consensus: false
-summary_statistics: false
 frozen_encoder_share: 0

@@ -11,9 +11,12 @@ phrase_bias: false
 rating_bias: false
 isolated_review: false
 habits_only: false
+rating_weight: 1
 ordinal_weight: 0
+rating_prompt: false
+summary_rating: false
+copy_head: false
 consensus: false
-summary_statistics: false
 freeze_embeddings: false
 frozen_encoder_share: 0
 inner_dropout: true

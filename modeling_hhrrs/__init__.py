@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from .reviews import Prediction as Prediction
     from .reviews import Review as Review
     from .reviews import UserInputError as UserInputError
-    from .scoring import Candidates as Candidates
-    from .scoring import Scores as Scores
+    from .scoring import Score as Score
     from .scoring import SummaryScorer as SummaryScorer
-    from .scoring_consensus import ConsensusScorer as ConsensusScorer
+    from .scoring_inputs import Candidate as Candidate
+    from .scoring_inputs import ReviewContext as ReviewContext
     from .training.arguments import HHRRSTrainingArguments as HHRRSTrainingArguments
     from .training.initialization import initialize_model as initialize_model
     from .training.trainer import HHRRSTrainer as HHRRSTrainer
@@ -42,16 +42,16 @@ _MODULES = {
     "HHRRSProcessor": "processing_hhrrs",
     "HHRRSTrainer": "training.trainer",
     "HHRRSTrainingArguments": "training.arguments",
-    "Candidates": "scoring",
+    "Candidate": "scoring_inputs",
     "EncodedHistories": "history_readers",
     "HistoryInputs": "history_readers",
     "HistoryReader": "history_readers",
     "HistorySelector": "history_selection",
     "RatingHead": "rating_heads",
     "ReviewGraphs": "history_graph",
-    "Scores": "scoring",
+    "Score": "scoring",
     "SummaryScorer": "scoring",
-    "ConsensusScorer": "scoring_consensus",
+    "ReviewContext": "scoring_inputs",
     "GraphNodes": "history_graph",
     "LossInputs": "losses",
     "LossTerm": "losses",

@@ -123,9 +123,9 @@ def pad_to_buckets(tensors: Mapping[str, Tensor | int], config: HHRRSConfig) -> 
     summary_rule = _BucketRule(dim=2, fill_value=config.pad_token_id, minimum=256, has_position_embeddings=False)
     rules = {
         "input_ids": token_rule,
-        "review_ids": token_rule,
         "attention_mask": zero_rule,
         "review_mask": zero_rule,
+        "copy_mask": zero_rule,
         "memory_mask": zero_rule,
         "last_hidden_state": zero_rule,
         "history_summary_ids": summary_rule,

@@ -1,4 +1,4 @@
-"""A beam search with static shapes. Unless a scorer guides it, it gives the tokens of transformers' own.
+"""A beam search with static shapes. Without `consensus`, it gives the tokens of transformers' own.
 
 `prefill` and `decode_one_token` read no tensor value on the host, so each can be a CUDA graph. The cache is never
 reordered: each step appends one entry for each beam, and a mask says which entries are a beam's own.
@@ -16,7 +16,6 @@ from .backbone import BackboneDecoder, SearchCache
 from .backbone_cpu_kernels import use_fast_linear_kernels
 from .backbone_cuda_graphs import GraphCache, Replay
 from .backbone_packing import ModelInputs, TokenLayout, can_read_values
-from .scoring import DUPLICATE_PENALTY, SummaryScorer, find_duplicates, weigh_step_tokens
 
 Nested = TypeVar("Nested")
 
@@ -26,11 +25,9 @@ MEMORY_FIELDS = ("last_hidden_state", "memory_mask")
 _GROWTH_STEPS = 8
 # A summary of probability zero still ranks above an empty slot.
 _MIN_SCORE = -1e9
-# Where a scorer guides it, the search continues until it has this many distinct summaries for each beam.
-_SLOTS_PER_BEAM = 1.5
-# And at each step it computes the penalties of this many candidates for each beam.
-_GUIDED_CANDIDATES_PER_BEAM = 8
-# It drops a summary whose end token is less probable than this, since such a summary is usually cut short.
+# Under `consensus`, the search continues until it has this many summaries for each beam.
+_SLOTS_PER_BEAM = 1.25
+# It then drops a summary whose end token is less probable than this, since such a summary is usually cut short.
 _MIN_END_PROBABILITY = 0.05
 
 
@@ -93,31 +90,20 @@ class SearchState:
     finished_tokens: Tensor  # (batch, slots, max_length), best first
     finished_scores: Tensor  # (batch, slots), -inf in an empty slot
     is_done: Tensor  # (batch,)
-    step_token_ids: Tensor  # (batch, steps, beams * 2 * beams), under `consensus`
-    step_probs: Tensor
 
     def get_results(self) -> dict[str, Tensor]:
-        """Returns the tensors of `Candidates` by name."""
-        return {
-            "token_ids": self.finished_tokens,
-            "log_probs": self.finished_scores,
-            "step_token_ids": self.step_token_ids,
-            "step_probs": self.step_probs,
-        }
+        return {"token_ids": self.finished_tokens, "scores": self.finished_scores}
 
 
-def prefill(
-    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, inputs: Mapping[str, Tensor], cache_size: int
-) -> SearchState:
+def prefill(model: SearchModel, settings: SearchSettings, inputs: Mapping[str, Tensor], cache_size: int) -> SearchState:
     """Projects the memory in `inputs`, reads the prompt once for all beams, and chooses their first tokens."""
     memory, beam_count, prompt_length = inputs["last_hidden_state"], settings.num_beams, len(settings.prompt)
     batch_size, device, decoder = len(memory), memory.device, model.get_decoder()
     tokens = torch.full((batch_size, beam_count, settings.max_length), settings.pad_token_id, device=device)
     for index, token_id in enumerate(settings.prompt):
         tokens[..., index].fill_(token_id)
-    slot_count = math.ceil(_SLOTS_PER_BEAM * beam_count) if scorer.is_guiding else beam_count
+    slot_count = math.ceil(_SLOTS_PER_BEAM * beam_count) if settings.consensus else beam_count
     entries = torch.arange(cache_size, device=device)
-    step_shape = (batch_size, settings.step_count + 1, 2 * beam_count**2 if settings.consensus else 0)
     state = SearchState(
         length=torch.full((1,), prompt_length, device=device),
         context={name: tensor for name, tensor in inputs.items() if name not in MEMORY_FIELDS},
@@ -129,19 +115,17 @@ def prefill(
         finished_tokens=tokens.new_full((batch_size, slot_count, settings.max_length), settings.pad_token_id),
         finished_scores=torch.full((batch_size, slot_count), -torch.inf, device=device),
         is_done=torch.zeros(batch_size, dtype=torch.bool, device=device),
-        step_token_ids=torch.zeros(step_shape, dtype=torch.long, device=device),
-        step_probs=torch.zeros(step_shape, device=device),
     )
     positions, prompt = entries[:prompt_length], tokens[:, 0, :prompt_length]
     causal_mask = (entries <= positions[:, None])[None]
     states = decoder.decode_step(
         prompt, state.cache, positions=positions, write_indices=positions, cache_mask=causal_mask
     )
-    _advance_beams(state, _compute_log_probs(model, state, states[:, -1:], prompt[:, -1:]), settings, scorer)
+    _advance_beams(state, _compute_log_probs(model, state, states[:, -1:], prompt[:, -1:]), settings)
     return state
 
 
-def decode_one_token(model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, state: SearchState) -> None:
+def decode_one_token(model: SearchModel, settings: SearchSettings, state: SearchState) -> None:
     """Extends each beam of `state` by one token. The beams of a finished review go on, but change no result."""
     beam_count, prompt_length, position = settings.num_beams, len(settings.prompt), state.length - 1
     beams = torch.arange(beam_count, device=position.device)
@@ -151,14 +135,18 @@ def decode_one_token(model: SearchModel, scorer: SummaryScorer, settings: Search
     states = model.get_decoder().decode_step(
         last_tokens, state.cache, positions=position, write_indices=write_indices, cache_mask=state.cache_mask
     )
-    _advance_beams(state, _compute_log_probs(model, state, states, last_tokens), settings, scorer)
+    _advance_beams(state, _compute_log_probs(model, state, states, last_tokens), settings)
 
 
 def _compute_log_probs(model: SearchModel, state: SearchState, states: Tensor, token_ids: Tensor) -> Tensor:
-    """Computes the log probabilities (batch, beams or 1, vocabulary) that follow `token_ids`, from their `states`."""
+    """Computes the log probabilities (batch, beams or 1, vocabulary) that follow `token_ids`, from their `states`.
+
+    They include any `token_bias` (batch, vocabulary) among the search's inputs.
+    """
     layout = TokenLayout(*token_ids.shape)
     logits, _ = model.compute_logits(layout.pack(states), layout.pack(token_ids), layout, state.context)
-    return layout.unpack(logits.log_softmax(-1, dtype=torch.float32))
+    log_probs = layout.unpack(logits.log_softmax(-1, dtype=torch.float32))
+    return log_probs.add_(state.context["token_bias"][:, None]) if "token_bias" in state.context else log_probs
 
 
 def find_top_k(values: Tensor, count: int, block_size: int = 64) -> tuple[Tensor, Tensor]:
@@ -196,69 +184,34 @@ def _find_candidates(state: SearchState, log_probs: Tensor, settings: SearchSett
     return top_ids.expand(-1, settings.num_beams, -1), top_log_probs.expand(-1, settings.num_beams, -1)
 
 
-def _select_continuations(
-    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, scorer: SummaryScorer
-) -> Tensor:
-    """Returns the indices (batch, 2 * beams) of the best candidates by their `scores` minus the scorer's penalties.
-
-    A candidate yields to a better one with the same key.
-
-    Args:
-        tokens: (batch, candidates, tokens), each beam with one of its next tokens.
-        scores: (batch, candidates).
-    """
-    tokens = tokens[..., : int(state.length) + 1] if can_read_values(tokens) else tokens
-    priorities, order = (scores - scorer.compute_penalties(tokens, state.context)).sort(descending=True)
-    keys = scorer.compute_keys(tokens)
-    keys = torch.where((tokens[..., 1:] == settings.eos_token_id).any(-1), -1 - keys, keys).gather(1, order)
-    priorities = priorities - DUPLICATE_PENALTY * find_duplicates(keys)
-    return order.gather(1, priorities.topk(2 * settings.num_beams).indices)
-
-
-def _store_finished(
-    state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings, scorer: SummaryScorer
-) -> None:
+def _store_finished(state: SearchState, tokens: Tensor, scores: Tensor, settings: SearchSettings) -> None:
     """Merges summaries (batch, any, max_length) into the finished ones. A score of -inf marks one that continues."""
     scores = scores.masked_fill(state.is_done[:, None], -torch.inf)
-    if not scorer.is_guiding:  # transformers takes only those that would have been beams
+    if not settings.consensus:  # transformers takes only those that would have been beams
         tokens, scores = tokens[:, : settings.num_beams], scores[:, : settings.num_beams]
     scores, order = torch.cat([state.finished_scores, scores], dim=1).sort(descending=True, stable=True)
     tokens = torch.cat([state.finished_tokens, tokens], dim=1)
-    if scorer.is_guiding:
-        is_duplicate = find_duplicates(scorer.compute_keys(tokens).gather(1, order))
-        scores, distinct_order = (scores - DUPLICATE_PENALTY * is_duplicate).sort(descending=True, stable=True)
-        order = order.gather(1, distinct_order)
     slot_count = state.finished_scores.shape[1]
     state.finished_tokens.copy_(tokens.take_along_dim(order[:, :slot_count, None], dim=1))
     state.finished_scores.copy_(scores[:, :slot_count])
 
 
-def _advance_beams(state: SearchState, log_probs: Tensor, settings: SearchSettings, scorer: SummaryScorer) -> None:
+def _advance_beams(state: SearchState, log_probs: Tensor, settings: SearchSettings) -> None:
     beam_count = settings.num_beams
     top_ids, top_log_probs = _find_candidates(state, log_probs, settings)
-    if settings.consensus:
-        step = state.length - len(settings.prompt)
-        state.step_token_ids.index_copy_(1, step, top_ids.flatten(1)[:, None])
-        state.step_probs.index_copy_(1, step, weigh_step_tokens(state.scores, top_log_probs)[:, None])
-
-    candidate_count = beam_count * (min(2 * beam_count, _GUIDED_CANDIDATES_PER_BEAM) if scorer.is_guiding else 2)
-    scores, indices = (state.scores[..., None] + top_log_probs).flatten(1).topk(candidate_count)
+    scores, indices = (state.scores[..., None] + top_log_probs).flatten(1).topk(2 * beam_count)
     parents, next_ids = indices // (2 * beam_count), top_ids.flatten(1).gather(1, indices)
     tokens = state.tokens.take_along_dim(parents[..., None], dim=1).index_copy_(2, state.length, next_ids[..., None])
-    if scorer.is_guiding:
-        indices = _select_continuations(state, tokens, scores, settings, scorer)
-        scores, parents, next_ids = (values.gather(1, indices) for values in (scores, parents, next_ids))
-        tokens = tokens.take_along_dim(indices[..., None], dim=1)
     is_last = state.length == settings.max_length - 1
     has_ended = (next_ids == settings.eos_token_id) | is_last
 
     # The start token does not count towards the length, and the new token does.
     length_factor = state.length.float() ** settings.length_penalty
     is_finished = has_ended
-    if scorer.is_guiding:
+    if settings.consensus:
         is_finished = has_ended & ((scores - state.scores.gather(1, parents)).exp() >= _MIN_END_PROBABILITY) | is_last
     final_scores = torch.where(is_finished, (scores / length_factor).clamp(min=_MIN_SCORE), -torch.inf)
-    _store_finished(state, tokens, final_scores, settings, scorer)
+    _store_finished(state, tokens, final_scores, settings)
 
     active_indices = has_ended.to(torch.uint8).argsort(dim=1, stable=True)[:, :beam_count]
     state.tokens.copy_(tokens.take_along_dim(active_indices[..., None], dim=1))
@@ -266,7 +219,7 @@ def _advance_beams(state: SearchState, log_probs: Tensor, settings: SearchSettin
     state.cache_mask.copy_(state.cache_mask.take_along_dim(parents.gather(1, active_indices)[..., None], dim=1))
 
     worst_score = state.finished_scores[:, -1]
-    is_complete = worst_score > (-DUPLICATE_PENALTY if scorer.is_guiding else -torch.inf)
+    is_complete = worst_score > -torch.inf
     if settings.early_stopping is not True:
         can_grow = settings.early_stopping == "never" and settings.length_penalty > 0
         best_factor = (settings.max_length - 1) ** settings.length_penalty if can_grow else length_factor
@@ -275,9 +228,7 @@ def _advance_beams(state: SearchState, log_probs: Tensor, settings: SearchSettin
     state.length += 1
 
 
-def run_search(
-    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, inputs: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def run_search(model: SearchModel, settings: SearchSettings, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Searches without graphs, and returns `SearchState.get_results`. On a CPU, finished reviews leave the batch."""
     memory = inputs["last_hidden_state"]
     outputs: dict[str, Tensor] = {}
@@ -288,7 +239,7 @@ def run_search(
 
     # Inference mode makes each of a step's many small calls cheaper.
     with torch.inference_mode(), use_fast_linear_kernels(memory, few_rows=not model.is_int8):
-        state = prefill(model, scorer, settings, inputs, settings.get_cache_size(_GROWTH_STEPS))
+        state = prefill(model, settings, inputs, settings.get_cache_size(_GROWTH_STEPS))
         state.context = _map_tensors(torch.clone, state.context)  # `_remove_finished` writes to them
         rows = torch.arange(len(memory), device=memory.device)
         step = 0
@@ -298,19 +249,17 @@ def run_search(
                 rows = _remove_finished(state, rows)
             if step % _GROWTH_STEPS == 0:
                 _grow_cache(state, settings.get_cache_size(step + _GROWTH_STEPS))
-            decode_one_token(model, scorer, settings, state)
+            decode_one_token(model, settings, state)
             step += 1
         store_outputs(state, rows)
     return _map_tensors(torch.clone, outputs)  # ordinary tensors, which autograd accepts
 
 
-def record_search(
-    model: SearchModel, scorer: SummaryScorer, settings: SearchSettings, graphs: GraphCache, inputs: ModelInputs
-) -> Replay:
+def record_search(model: SearchModel, settings: SearchSettings, graphs: GraphCache, inputs: ModelInputs) -> Replay:
     """Captures `run_search` as two graphs. The replay reads one value on the host for each step."""
     cache_size, tensors = settings.get_cache_size(settings.step_count), cast(dict[str, Tensor], inputs)
-    first, state = graphs.capture(lambda: prefill(model, scorer, settings, tensors, cache_size))
-    step, _ = graphs.capture(lambda: decode_one_token(model, scorer, settings, state))
+    first, state = graphs.capture(lambda: prefill(model, settings, tensors, cache_size))
+    step, _ = graphs.capture(lambda: decode_one_token(model, settings, state))
     # The rest of the state returns to the pool for other shapes to use: `first` writes all of it anew.
     is_done, outputs = state.is_done, state.get_results()
 

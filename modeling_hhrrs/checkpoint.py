@@ -112,8 +112,6 @@ class CheckpointMixin(AdapterMixin, SavingMixin):
                 )
             if is_hhrrs:
                 model.unsaved_methods = list_unsaved_methods(model)
-                if "get_scorer" in model.unsaved_methods:  # the confidence was fitted to another scorer's features
-                    model.config.confidence_weights = model.config.confidence_coverage = None
                 model._load_companion_files(source, base, kwargs)
             else:
                 model._initialize_from_backbone(kwargs)
@@ -123,9 +121,7 @@ class CheckpointMixin(AdapterMixin, SavingMixin):
     def _check_missing_keys(self, source: str, missing_keys: Iterable[str], is_hhrrs: bool) -> None:
         # A subclass may add modules of its own, and a BART lacks all of `new_modules`.
         new_modules = tuple(self.new_modules)
-        required_keys = [
-            key for key in missing_keys if key.startswith(("model.", "lm_head.", "summary_statistics.", *new_modules))
-        ]
+        required_keys = [key for key in missing_keys if key.startswith(("model.", "lm_head.", *new_modules))]
         if not is_hhrrs:
             required_keys = [key for key in required_keys if not key.removeprefix("model.").startswith(new_modules)]
         if required_keys and is_hhrrs and type(self).__name__ not in (self.config.architectures or ()):

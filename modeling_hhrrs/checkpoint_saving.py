@@ -30,7 +30,6 @@ from .checkpoint_upload import explain_push_failure, upload_checkpoint
 from .configuration_hhrrs import HHRRSConfig
 from .processing_hhrrs import HHRRSProcessor
 from .reviews import UserInputError
-from .scoring_statistics import SummaryStatistics
 
 _PUSH_ARGUMENTS = ("private", "commit_message", "commit_description", "create_pr", "revision", "tags")
 _MAX_SHARD_SIZE = "50GB"
@@ -43,7 +42,6 @@ class SavingMixin(IdMixin):
 
     config_class: type[HHRRSConfig]
     processor: HHRRSProcessor | None = None
-    summary_statistics: SummaryStatistics | None
     card: str | None = None
     endpoint_files: Mapping[str, str] = {}  # file name to text; loaded only without the package
     is_int8 = False
@@ -89,9 +87,6 @@ class SavingMixin(IdMixin):
             return
         for entity_type, table in self.get_id_tables():  # loading an adapter can resize a table
             setattr(self.config, f"num_{entity_type}s", len(table.digests))
-        self.config.has_outdated_statistics = (
-            self.summary_statistics is not None and self.summary_statistics.is_outdated
-        )
         with create_staging_directory(directory) as staging:
             with self._disable_code_copying():
                 super().save_pretrained(staging, **kwargs)

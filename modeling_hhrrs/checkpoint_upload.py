@@ -69,12 +69,6 @@ def upload_checkpoint(
     """
     api, is_private = HfApi(token=token), private is not False
     source = CheckpointSource(directory)
-    if not is_private and source.read_json("config.json").get("has_outdated_statistics"):
-        raise VisibilityError(
-            "Nothing was uploaded: hhrrs 0.4 or 0.5 fitted this model's summary statistics, which can hold the words "
-            "of a single author. To fit them again without changing the weights, run: hhrrs train DATA "
-            "--model_name_or_path MODEL --output_dir NEW --max_steps 1 --learning_rate 0"
-        )
     with _set_request_timeout(), tempfile.TemporaryDirectory() as cache_directory:
         repo_id = api.create_repo(repo_id, private=is_private, exist_ok=True).repo_id
         _check_visibility(api, repo_id, is_private)

@@ -17,9 +17,20 @@ Value = TypeVar("Value")
 # Version 5 can hold copy counts and the modules of the paper's baselines, which earlier code would ignore.
 # Version 6 hashes words by their letters' order, and ties the customer ids file to its weights.
 # Version 7 can lack the customer embeddings, and can have an mBART backbone or a history selector of its own.
-FORMAT_VERSION = 7
+# Version 8 can have a rating prompt and a copy head. It has no summary statistics, and ignores stored ones.
+FORMAT_VERSION = 8
 TASK = "review-summarization"
 BACKBONE_TYPES = ("bart", "mbart")
+# The fields that format versions 4 to 7 store for their reranker.
+RERANKER_FIELDS = (
+    "summary_statistics",
+    "has_summary_statistics",
+    "has_outdated_statistics",
+    "genericity_weight",
+    "copy_weight",
+    "confidence_weights",
+    "confidence_coverage",
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,8 @@ class HHRRSConfig(BartConfig):
         rating_bias: Whether rating counts over the histories shift the rating logits.
         isolated_review: Whether the review's tokens are masked from attending to the customer's earlier summaries.
         habits_only: Whether the decoder attends only to those tokens of earlier summaries that the customer repeats.
+        rating_prompt: Whether the decoder reads a rating: the review's own or, without one, the predicted distribution.
+        copy_head: Whether a classifier estimates which of the review's words its summary has. The scorer reads it.
         dual_view: Whether a second rating classifier reads the decoder's states in training, with an inconsistency
             loss between the two classifiers.
         joint_rating_head: Whether the rating classifier reads the decoder's states as well as the encoder's.
@@ -80,12 +93,10 @@ class HHRRSConfig(BartConfig):
         contrastive_temperature: The temperature of the contrastive loss. None means `d_model / 4`.
         rating_weight: The weight of the rating loss.
         ordinal_weight: The weight of the ordinal term within the rating loss, in training only.
-        consensus: Whether `generate` reranks the finished beams.
-        summary_statistics: Whether training fits the statistics by which the reranker avoids generic summaries,
-            and those that contradict the rating.
-        genericity_weight: The weight of the reranker's penalty for a summary that could head any review.
-        copy_weight: The weight of the reranker's bonus for the review's words that customers often copy into a summary.
-            Above 0, the summary statistics count such copies.
+        rating_prompt_dropout: The fraction of training reviews whose prompt is the prediction in place of their rating.
+        summary_rating: Whether the rating head also learns to rate a summary alone, as the scorer has it do. A training
+            summary then has less weight where that rating contradicts its review's.
+        consensus: Whether `generate` lets the model's scorer check the candidates for a summary, and choose among them.
         backbone_type: The `model_type` of the pretrained backbone, one of `BACKBONE_TYPES`.
         rating_scale: The highest rating. The lowest is 1.
         rating_prior: Each rating's fraction of the training data, or None before training.
@@ -95,14 +106,10 @@ class HHRRSConfig(BartConfig):
         data_columns: The `--columns` mapping that the model was trained with. Prediction applies it to files that have
             those columns.
         languages: The language codes for the model card, or None if they are unknown.
-        has_summary_statistics: Whether the checkpoint holds fitted summary statistics.
-        has_outdated_statistics: Whether those were fitted in format version 4 or 5, so that they must not be published.
         has_unrecorded_training: Whether another trainer than `HHRRSTrainer` has trained the weights, so that the
             record of the training reviews is incomplete.
         is_rating_only: Whether no training review had a summary. The pipeline then gives none.
         customer_id_keys: A random number for each addition of customers. The customer ids file must have one of them.
-        confidence_weights: The logistic regression from the reranker's features to a summary's confidence, or None.
-        confidence_coverage: Rows of `min_confidence`, `coverage` and `rouge1` on the validation reviews, or None.
         format_version: The version of the checkpoint format. An older one is migrated on loading, and a newer one is
             refused.
     """
@@ -136,6 +143,8 @@ class HHRRSConfig(BartConfig):
     rating_bias: bool = Setting().create_field(True)
     isolated_review: bool = Setting(added_in=2).create_field(True)
     habits_only: bool = Setting(added_in=2).create_field(True)
+    rating_prompt: bool = Setting(added_in=8).create_field(True)
+    copy_head: bool = Setting(added_in=8).create_field(True)
 
     # The mechanisms of the paper's baselines
     dual_view: bool = Setting(
@@ -156,24 +165,18 @@ class HHRRSConfig(BartConfig):
     contrastive_weight: float | int = Setting(minimum=0, is_changeable=True).create_field(0.1)
     contrastive_dropout: float | int = Setting(is_changeable=True).create_field(0.6)
     contrastive_temperature: float | int | None = Setting(is_changeable=True).create_field(None)
-    rating_weight: float | int = Setting(minimum=0, is_changeable=True).create_field(1.0)
+    rating_weight: float | int = Setting(minimum=0, is_changeable=True).create_field(0.2)
     ordinal_weight: float | int = Setting(minimum=0, is_changeable=True, added_in=2, earlier_value=0).create_field(4.0)
+    rating_prompt_dropout: float | int = Setting(
+        minimum=0,
+        is_changeable=True,
+        added_in=8,
+        earlier_value=0.3,
+    ).create_field(0.3)
+    summary_rating: bool = Setting(is_changeable=True, added_in=8).create_field(True)
 
     # Decoding
     consensus: bool = Setting(is_changeable=True, added_in=2).create_field(True)
-    summary_statistics: bool = Setting(is_changeable=True).create_field(True)
-    genericity_weight: float | int = Setting(
-        minimum=0,
-        is_changeable=True,
-        added_in=5,
-        earlier_value=0.01,
-    ).create_field(0.01)
-    copy_weight: float | int = Setting(
-        minimum=0,
-        requires={"summary_statistics": True},
-        added_in=5,
-        earlier_value=0,
-    ).create_field(0)
 
     # Taken from the backbone and the training data
     backbone_type: str = "bart"
@@ -184,13 +187,9 @@ class HHRRSConfig(BartConfig):
     data_split: dict | None = None
     data_columns: str | None = None
     languages: list[str] | None = None
-    has_summary_statistics: bool = False
-    has_outdated_statistics: bool = False
     has_unrecorded_training: bool = False
     is_rating_only: bool = False
     customer_id_keys: list[int] | None = None
-    confidence_weights: list[float] | None = None
-    confidence_coverage: list[dict] | None = None
 
     format_version: int = FORMAT_VERSION
 
@@ -216,7 +215,10 @@ class HHRRSConfig(BartConfig):
         if self.format_version < 6:
             self.customer_id_keys = [0]  # the key of a file that has none
             has_no_summary_column = "summary=" in (self.data_columns or "").split(",")
-            self.is_rating_only = has_no_summary_column and self.summary_statistics and not self.has_summary_statistics
+            lacks_statistics = kwargs.get("summary_statistics", True) and not kwargs.get("has_summary_statistics")
+            self.is_rating_only = has_no_summary_column and bool(lacks_statistics)
+        if self.format_version < 8:
+            kwargs = {name: value for name, value in kwargs.items() if name not in RERANKER_FIELDS}
         self.format_version = FORMAT_VERSION
         model_type = kwargs.pop("model_type", self.model_type)
         if model_type in BACKBONE_TYPES:
@@ -252,11 +254,12 @@ class HHRRSConfig(BartConfig):
                     )
         if self.rating_scale < 2:
             raise UserInputError(f"rating_scale must be at least 2, got {self.rating_scale}.")
-        for name in "rating_prior", "confidence_weights":
-            if not all(map(math.isfinite, getattr(self, name) or ())):
-                raise UserInputError(f"{name} must be finite, got {getattr(self, name)}.")
+        if not all(map(math.isfinite, self.rating_prior or ())):
+            raise UserInputError(f"rating_prior must be finite, got {self.rating_prior}.")
         if not 0 <= self.contrastive_dropout < 1:
             raise UserInputError(f"contrastive_dropout must be at least 0 and below 1, got {self.contrastive_dropout}.")
+        if self.rating_prompt_dropout > 1:
+            raise UserInputError(f"rating_prompt_dropout must be at most 1, got {self.rating_prompt_dropout}.")
         if self.contrastive_temperature is not None and self.contrastive_temperature <= 0:
             raise UserInputError(f"contrastive_temperature must be above 0, got {self.contrastive_temperature}.")
         if self.rgcn_layers and not (self.time_edges or self.rating_edges):

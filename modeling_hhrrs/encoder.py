@@ -10,9 +10,12 @@ from .backbone import PROMPT_LEARNING_MESSAGE, RECORD_OPTIONS, BackboneEncoder
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
 from .history_readers import HistoryInputs, HistoryReader, read_histories
-from .layers import NewLayer, select_entity_types
+from .layers import Dense, NewLayer, select_entity_types
 from .rating_heads import RatingHead, SentimentPooling
+from .rating_prompt import RatingPrompt, get_rating_distribution
 from .reviews import ENTITY_TYPES, UserInputError
+
+_COPY_HEAD_SIZE = 128
 
 
 class HHRRSEncoder(BackboneEncoder):
@@ -37,12 +40,23 @@ class HHRRSEncoder(BackboneEncoder):
         self.sentiment = None
         if rating_head is not None or config.sentiment_gate:
             self.sentiment = SentimentPooling(config, rating_head)
+        self.predicts_rating = rating_head is not None
+        self.rating_prompt = RatingPrompt(config) if config.rating_prompt and self.predicts_rating else None
+        self.copy_head = None
+        if config.copy_head:
+            self.copy_head = nn.Sequential(
+                nn.LayerNorm(config.d_model),
+                Dense(config.d_model, _COPY_HEAD_SIZE),
+                nn.GELU(),
+                Dense(_COPY_HEAD_SIZE, 1),
+            )
         self.post_init()
 
     @property
     def new_modules(self) -> list[str]:
         """The names of the modules that the backbone's encoder lacks."""
-        return [name for name in (self.reader_name, "sentiment") if name and getattr(self, name) is not None]
+        names = (self.reader_name, "sentiment", "rating_prompt", "copy_head")
+        return [name for name in names if name and getattr(self, name) is not None]
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, NewLayer):
@@ -86,6 +100,7 @@ class HHRRSEncoder(BackboneEncoder):
             memory_mask=_build_memory_mask(config, input_ids, token_mask, review_mask, history_summary_ids),
             review_ids=None if input_ids is None else input_ids.masked_fill(~review_mask, config.pad_token_id),
             review_mask=review_mask,
+            copy_logits=None if self.copy_head is None else self.copy_head(text_outputs["last_hidden_state"])[..., 0],
         )
 
         rating_counts = None
@@ -113,10 +128,25 @@ class HHRRSEncoder(BackboneEncoder):
                 summaries=_select_optional_input(config, history_summary_ids),
             )
             rating_counts = _select_optional_input(config, history_rating_counts)
-        return encoded if self.sentiment is None else self.sentiment(encoded, rating_counts)
+        if self.sentiment is not None:
+            encoded = self.sentiment(encoded, rating_counts)
+        return self.apply_ratings(encoded, None)
+
+    def apply_ratings(self, encoded: HHRRSEncoderOutput, rating_labels: Tensor | None) -> HHRRSEncoderOutput:
+        """Returns `encoded` with the prompt of each of `rating_labels` or, for an unrated review, of its prediction."""
+        if self.rating_prompt is None:
+            return encoded
+        prompt = self.rating_prompt(get_rating_distribution(encoded["rating_logits"], rating_labels))
+        return HHRRSEncoderOutput(**{**encoded, "rating_prompt": prompt})
 
 
 ENCODER_INPUTS = inspect.signature(HHRRSEncoder.forward).parameters.keys() - {"self", "return_dict", *RECORD_OPTIONS}
+
+
+def create_text_inputs(config: HHRRSConfig, token_ids: Tensor) -> dict[str, Tensor]:
+    """Creates the inputs that read each padded text (texts, tokens), even an empty one, as a review with no history."""
+    is_first = torch.arange(token_ids.shape[1], device=token_ids.device) == 0
+    return {"input_ids": token_ids, "attention_mask": (token_ids != config.pad_token_id) | is_first}
 
 
 def _select_optional_input(config: HHRRSConfig, tensor: Tensor | None) -> Tensor | None:

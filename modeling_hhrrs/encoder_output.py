@@ -11,7 +11,7 @@ class HHRRSEncoderOutput(BaseModelOutput):
     """The encoder's output. An optional field is None where its module is switched off or its input is absent.
 
     Args:
-        last_hidden_state: (batch, tokens, hidden), the decoder's memory.
+        last_hidden_state: (batch, tokens, hidden), the token states.
         memory_mask: (batch, tokens), the tokens that the decoder attends to.
         review_ids: (batch, tokens), `input_ids` with padding in place of the earlier summaries.
         nodes: (batch, graphs, nodes, hidden), the history reader's output.
@@ -22,6 +22,8 @@ class HHRRSEncoderOutput(BaseModelOutput):
         sentiment: (batch, hidden), the paper's z.
         rating_logits: (batch, rating scale). For a head that reads the summary, `compute_rating_logits` gives them.
         review_mask: (batch, tokens), the review's own tokens.
+        rating_prompt: (batch, hidden), which `memory` adds to each token's state.
+        copy_logits: (batch, tokens), the log odds that the summary has each token's word.
     """
 
     # These two are always set, but `ModelOutput` requires a default of None.
@@ -36,3 +38,12 @@ class HHRRSEncoderOutput(BaseModelOutput):
     sentiment: Tensor | None = None
     rating_logits: Tensor | None = None
     review_mask: Tensor | None = None
+    rating_prompt: Tensor | None = None
+    copy_logits: Tensor | None = None
+
+    @property
+    def memory(self) -> Tensor:
+        """What the decoder attends to: (batch, tokens, hidden)."""
+        if self.rating_prompt is None:
+            return self.last_hidden_state
+        return self.last_hidden_state + self.rating_prompt[:, None]

@@ -15,31 +15,37 @@ from .backbone import PROMPT_LEARNING_MESSAGE, RECORD_OPTIONS, BackboneDecoder
 from .backbone_cuda_attention import exclude_cudnn_attention
 from .backbone_cuda_graphs import GraphCache, is_split_across_devices
 from .beam_search import MEMORY_FIELDS, SearchModel, SearchSettings, record_search, run_search
+from .candidates import create_pool
 from .checkpoint import CheckpointMixin
-from .encoder import ENCODER_INPUTS, HHRRSEncoder
+from .encoder import ENCODER_INPUTS, HHRRSEncoder, create_text_inputs
 from .encoder_output import HHRRSEncoderOutput
-from .generation_options import Options, get_search_settings, is_reranked, resolve_options
-from .generation_stock import convert_to_candidates, create_beam_output, select_beams
+from .generation_options import SCORER_OPTIONS, Options, exclude_quotes, get_search_settings, is_scored, resolve_options
+from .generation_stock import create_beam_output
 from .history_selection import HistorySelector
+from .processing_hhrrs import HHRRSProcessor
 from .rating_heads import balance_logits
+from .review_context import create_review_contexts
 from .reviews import UserInputError
-from .scoring import Candidates, SummaryScorer, rank_candidates, score_candidates
+from .scoring import SummaryScorer
+from .scoring_inputs import Candidate
+from .summary_selection import Selection, pad_token_ids, select_summaries
+from .token_bias import compute_token_bias
 
 _STOCK_ARGUMENT_NAMES = list(inspect.signature(GenerationMixin.generate).parameters)[3:]
 # The encoder's outputs that each step of the search reads.
-_SEARCH_FIELDS = (*MEMORY_FIELDS, "review_ids", "node_memory", "node_mask", "summaries", "sentiment")
+_SEARCH_FIELDS = (*MEMORY_FIELDS, "node_memory", "node_mask", "summaries", "sentiment")
 # What a batch of the processor holds for the loss alone.
-_LOSS_INPUTS = ("labels", "target_capacity", "missing_history")
+_LOSS_INPUTS = ("labels", "copy_mask", "target_capacity", "missing_history")
 # A graph attends to its whole cache at each step, which pays only for short summaries.
 _MAX_GRAPH_CACHE_SIZE = 1024
 
 
 class GeneratedSummaries(NamedTuple):
-    """The result of `generate` under `return_features`."""
+    """The result of `generate` under `return_confidence`. The last two fields are (batch, num_return_sequences)."""
 
     output: Tensor | GenerateOutput  # what `generate` returns otherwise
-    features: Tensor | None = None  # (batch, features): the scorer's, of each review's first summary
-    scores: Tensor | None = None  # (batch, num_return_sequences): the scorer's
+    scores: Tensor | None = None  # without the scorer, those of the static search
+    confidences: Tensor | None = None
 
 
 class PredictionMixin(CheckpointMixin, GenerationMixin):
@@ -91,19 +97,17 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         return HHRRSEncoderOutput(**cast(Options, outputs))
 
     def resolve_use_rating(self, use_rating: bool | None, options: Options) -> bool:
-        """Returns `use_rating`, or for None whether it can apply under the resolved `options`."""
-        can_use_rating = self.get_scorer().can_use_rating
+        """Returns `use_rating`, or for None whether a rating can change a result under the resolved `options`."""
+        encoder = self.get_encoder()
+        can_use_rating = encoder.rating_prompt is not None or (encoder.predicts_rating and is_scored(options))
+        if use_rating and not encoder.predicts_rating:
+            raise UserInputError("use_rating=True needs a model with rating_task=True and joint_rating_head=False.")
         if use_rating and not can_use_rating:
             raise UserInputError(
-                "use_rating=True needs a model with summary statistics, or its own scorer with can_use_rating. "
-                "Training or fine-tuning with hhrrs train or HHRRSTrainer fits them where summary_statistics is true."
+                "use_rating=True needs a model with rating_prompt=True, or else consensus=True and do_sample=False, "
+                f"got consensus={options['consensus']} and do_sample={options.get('do_sample', False)}."
             )
-        if use_rating and not is_reranked(options):
-            raise UserInputError(
-                f"use_rating=True needs beam search with consensus, got consensus={options['consensus']}, "
-                f"num_beams={options.get('num_beams', 1)} and do_sample={options.get('do_sample', False)}."
-            )
-        return can_use_rating and is_reranked(options) if use_rating is None else bool(use_rating)
+        return can_use_rating if use_rating is None else bool(use_rating)
 
     @torch.no_grad()
     def generate(
@@ -113,16 +117,18 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         *args: object,
         use_rating: bool | None = False,
         rating_labels: Tensor | None = None,
-        return_features: bool = False,
+        return_confidence: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Generates as in transformers. Under `consensus`, the model's scorer chooses among the finished beams.
+        """Generates as in transformers. Under `consensus`, the model's scorer chooses among the beams and the quotes.
 
         Args:
             use_rating: Whether a summary agrees with its review's entry in `rating_labels`, where it has one, in place
                 of the predicted rating. By default false, which is the paper's protocol.
-            consensus: Whether to rerank the beams. By default `config.consensus`.
-            return_features: Returns `GeneratedSummaries`, which adds the scorer's results.
+            consensus: Whether to use the scorer. By default `config.consensus`.
+            summary_style: "quote" or "generate" for only that kind of candidate, or by default "auto" for both.
+            min_confidence: A candidate with a lower confidence ranks below all that reach this one.
+            return_confidence: Returns `GeneratedSummaries`, which adds the scorer's results.
         """
         if inputs is not None and kwargs.setdefault("input_ids", inputs) is not inputs:
             raise UserInputError("Pass either inputs or input_ids to generate, not both.")
@@ -132,8 +138,10 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         encoded = kwargs.pop("encoder_outputs", None)
         encoder_inputs = {name: value for name, value in kwargs.items() if name in ENCODER_INPUTS and value is not None}
         arguments = {name: value for name, value in kwargs.items() if name not in (*ENCODER_INPUTS, *_LOSS_INPUTS)}
+        if self.processor is None:  # the scorer reads text
+            arguments = self._disable_scorer(arguments)
         options = resolve_options(self, generation_config, arguments)
-        arguments.pop("consensus", None)
+        arguments = {name: value for name, value in arguments.items() if name not in SCORER_OPTIONS}
         if not self.resolve_use_rating(bool(use_rating), options):
             rating_labels = None
         if "stop_strings" in options and self.processor is not None:
@@ -141,68 +149,104 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         stock_generate = partial(GenerationMixin.generate, self, generation_config=generation_config, **arguments)
         device = self.get_buffer("final_logits_bias").device  # a DataParallel replica has no `device`
         with exclude_cudnn_attention(device):
-            result = self._generate_summaries(encoder_inputs, encoded, rating_labels, options, stock_generate)
-        return result if return_features else result.output
+            if encoded is None and not encoder_inputs:
+                result = GeneratedSummaries(stock_generate())
+            else:
+                encoded = encoded or self._encode_for_generation(encoder_inputs, options)
+                result = self._generate_summaries(encoded, rating_labels, options, stock_generate, encoder_inputs)
+        return result if return_confidence else result.output
+
+    @staticmethod
+    def _disable_scorer(arguments: Options) -> dict[str, Any]:
+        if arguments.get("consensus"):
+            raise UserInputError("consensus=True needs model.processor, but it is None. Set it to an HHRRSProcessor.")
+        return {**arguments, "consensus": False}
+
+    def _encode_for_generation(self, inputs: Mapping[str, Tensor], options: Options) -> HHRRSEncoderOutput:
+        records = {name: options[name] for name in RECORD_OPTIONS if options.get(name)}
+        if records or get_search_settings(options) is None:
+            return self.get_encoder()(**inputs, **records)
+        return self.encode_reviews(inputs)
 
     def _generate_summaries(
         self,
-        inputs: dict[str, Tensor],
-        encoded: HHRRSEncoderOutput | None,
+        encoded: HHRRSEncoderOutput,
         rating_labels: Tensor | None,
         options: Options,
         stock_generate: partial[Any],
+        inputs: Mapping[str, Tensor],
     ) -> GeneratedSummaries:
-        """Runs the static search or, for `options` that it lacks, transformers' loop `stock_generate`."""
-        scorer = self.get_scorer() if is_reranked(options) else SummaryScorer()
-        returns_dict = options.get("return_dict_in_generate")
-        # Unless the scorer guides the search, transformers' loop finds the same summaries, and makes its own output.
-        needs_stock_loop = _is_sharded(self) or (returns_dict and not scorer.is_guiding)
-        settings = None if needs_stock_loop else get_search_settings(options)
-        is_unscored = settings is None and not is_reranked(options)
-        if encoded is None and (is_unscored or not inputs):
-            return GeneratedSummaries(stock_generate(**inputs))
-        if encoded is None:
-            records = {name: options[name] for name in RECORD_OPTIONS if options.get(name)}
-            is_graph_suitable = settings is not None and not records
-            encoded = self.encode_reviews(inputs) if is_graph_suitable else self.get_encoder()(**inputs, **records)
-        # transformers repeats the rows of `encoder_outputs` for the beams in place, so it gets a copy.
-        stock_generate = partial(stock_generate, encoder_outputs=HHRRSEncoderOutput(**encoded))
-        if is_unscored:
-            return GeneratedSummaries(stock_generate())
+        """Runs the static search or, for `options` that it lacks, transformers' `stock_generate`, then the scorer."""
+        if rating_labels is not None:
+            encoded = self.get_encoder().apply_ratings(encoded, rating_labels)
+        # transformers repeats the rows of `encoder_outputs` for the beams in place, so it gets a copy. Some of its
+        # logits processors read `input_ids`.
+        input_ids = inputs.get("input_ids")
+        stock_generate = partial(stock_generate, input_ids, encoder_outputs=HHRRSEncoderOutput(**encoded))
+        settings, returns_dict = get_search_settings(options), options.get("return_dict_in_generate")
+        if _is_sharded(self):
+            settings = None
 
-        scorer_context = scorer.create_context(encoded, rating_labels)
-        if settings is None:
-            output = stock_generate(
-                num_return_sequences=options["num_beams"], return_dict_in_generate=True, output_scores=True
-            )
-            candidates = convert_to_candidates(output, options)
+        if not is_scored(options):
+            if settings is None or returns_dict:
+                return GeneratedSummaries(stock_generate())
+            results = self._search(settings, encoded)
+            token_ids, scores = (results[name][:, : settings.num_return_sequences] for name in ("token_ids", "scores"))
+            return GeneratedSummaries(_remove_padding_columns(token_ids.flatten(0, 1), settings.pad_token_id), scores)
+
+        selection = self._select_summaries(encoded, rating_labels, exclude_quotes(options), settings, stock_generate)
+        token_ids = selection.token_ids.to(encoded.memory_mask.device)
+        output = create_beam_output(self, token_ids, encoded, options) if returns_dict else token_ids
+        return GeneratedSummaries(output, selection.scores, selection.confidences)
+
+    def _select_summaries(
+        self,
+        encoded: HHRRSEncoderOutput,
+        rating_labels: Tensor | None,
+        options: Options,
+        settings: SearchSettings | None,
+        stock_generate: partial[Any],
+    ) -> Selection:
+        """Collects and scores the candidates. Without `settings`, `stock_generate` takes the static search's place."""
+        processor, device = cast(HHRRSProcessor, self.processor), encoded.memory_mask.device
+        reviews = create_review_contexts(processor, encoded, rating_labels, self.config.customer_graph)
+        beams: list[list[list[int]]]
+        if options["summary_style"] == "quote":
+            beams = [[] for _ in reviews]
+        elif settings is None:
+            sequences = stock_generate(num_return_sequences=options.get("num_beams", 1), return_dict_in_generate=False)
+            beams = sequences.unflatten(0, (len(reviews), -1)).tolist()
         else:
-            search_inputs = {name: encoded[name] for name in _SEARCH_FIELDS if name in encoded}
-            candidates = self._search(scorer, settings, search_inputs | scorer_context)
+            token_bias = compute_token_bias(processor.tokenizer, reviews, self.config.vocab_size, device)
+            beams = self._search(settings, encoded, token_bias)["token_ids"].tolist()
+        pools = [create_pool(processor, *pair, options) for pair in zip(reviews, beams, strict=True)]
+        return select_summaries(self.get_scorer(), reviews, pools, partial(self._rate_candidates, device), options)
 
-        scores, features = score_candidates(scorer, candidates, {**encoded, **scorer_context})
-        order = rank_candidates(scorer, candidates, scores)[:, : options.get("num_return_sequences", 1)]
-        summaries = candidates.token_ids.take_along_dim(order[..., None], dim=1).flatten(0, 1)
-        summaries = _remove_padding_columns(summaries, options["pad_token_id"])
-        result: Tensor | GenerateOutput = summaries
-        if returns_dict and settings is None:
-            result = select_beams(output, summaries, order, options)
-        elif returns_dict and settings is not None:
-            result = create_beam_output(self, summaries, encoded, settings, options)
-        if features is not None:
-            features = features.take_along_dim(order[:, :1, None], dim=1)[:, 0]
-        return GeneratedSummaries(result, features, scores.gather(1, order))
+    def _rate_candidates(self, device: torch.device, candidates: list[Candidate]) -> None:
+        """Sets each candidate's `rating_probabilities`, by reading it as a review."""
+        is_sharded = _is_sharded(self)  # its weights are gathered around `forward`, which all ranks must then call
+        if not self.get_encoder().predicts_rating or not (candidates or is_sharded):
+            return
+        rows = [candidate.token_ids[1:] for candidate in candidates] or [[self.config.bos_token_id]]  # no start token
+        inputs = create_text_inputs(self.config, pad_token_ids(rows, self.config.pad_token_id).to(device))
+        outputs = self(**inputs, return_logits=False, return_dict=True) if is_sharded else self.get_encoder()(**inputs)
+        for candidate, values in zip(candidates, outputs["rating_logits"].float().softmax(-1).tolist(), strict=False):
+            candidate.rating_probabilities = values
 
-    def _search(self, scorer: SummaryScorer, settings: SearchSettings, inputs: dict[str, Tensor]) -> Candidates:
-        """Runs the static search on `inputs`, as CUDA graphs where it can."""
+    def _search(
+        self, settings: SearchSettings, encoded: HHRRSEncoderOutput, token_bias: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Runs the static search, as CUDA graphs where it can, and returns `SearchState.get_results`."""
         model = cast(SearchModel, self)
-        search = partial(run_search, model, scorer, settings)
+        inputs = {name: encoded[name] for name in _SEARCH_FIELDS if name in encoded}
+        inputs["last_hidden_state"] = encoded.memory
+        if token_bias is not None:
+            inputs["token_bias"] = token_bias
+        search = partial(run_search, model, settings)
         if settings.get_cache_size(settings.step_count) <= _MAX_GRAPH_CACHE_SIZE and self._can_use_graphs():
-            record = partial(record_search, model, scorer, settings, self.graph_cache)
-            results = self.graph_cache.run_in_buckets(settings, search, inputs, self.config, record)
-        else:
-            results = search(inputs)
-        return Candidates(**results, prompt_length=len(settings.prompt))
+            record = partial(record_search, model, settings, self.graph_cache)
+            return self.graph_cache.run_in_buckets(settings, search, inputs, self.config, record)
+        return search(inputs)
 
     def _can_use_graphs(self) -> bool:
         is_predicting = not (self.training or torch.is_grad_enabled())

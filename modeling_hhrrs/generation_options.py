@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal, get_args
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
@@ -12,7 +12,12 @@ from .reviews import UserInputError
 
 # The arguments of `generate`, which transformers does not type.
 Options = Mapping[str, Any]
+SummaryStyle = Literal["auto", "quote", "generate"]
 
+# The arguments of `generate` that transformers lacks. They apply under `consensus`.
+SCORER_OPTIONS = ("consensus", "summary_style", "min_confidence")
+# A summary with a lower confidence needs review, unless a call sets `min_confidence`.
+DEFAULT_MIN_CONFIDENCE = 0.9
 
 MAX_BEAM_COUNT = 128
 MAX_LENGTH_PENALTY = 10
@@ -45,6 +50,8 @@ def resolve_options(
     options = {name: value for name, value in (options | dict(overrides)).items() if value is not None}
     options.setdefault("consensus", model.config.consensus)
     _validate_options(options, model.config)
+    options.setdefault("summary_style", "auto")
+    options.setdefault("min_confidence", DEFAULT_MIN_CONFIDENCE)
     for bound in "min", "max":
         if f"{bound}_new_tokens" in options:
             options[f"{bound}_length"] = options.pop(f"{bound}_new_tokens") + 1
@@ -60,6 +67,7 @@ def _validate_options(options: Options, config: PreTrainedConfig) -> None:
         "num_beams": (1, max_beam_count),
         "num_return_sequences": (1, MAX_BEAM_COUNT),
         "length_penalty": (-MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY),
+        "min_confidence": (0, 1),
     }
     for name, (low, high) in limits.items():
         if name in options and not low <= options[name] <= high:
@@ -69,16 +77,37 @@ def _validate_options(options: Options, config: PreTrainedConfig) -> None:
     beam_count, return_count = options.get("num_beams", 1), options.get("num_return_sequences", 1)
     if return_count > beam_count and (beam_count > 1 or not options.get("do_sample")):
         raise UserInputError(f"num_return_sequences must be <= num_beams ({beam_count}), got {return_count}.")
+    if (style := options.get("summary_style", "auto")) not in get_args(SummaryStyle):
+        raise UserInputError(f"summary_style must be one of {', '.join(get_args(SummaryStyle))}, got {style!r}.")
+    if not is_scored(options) and (style == "quote" or options.get("min_confidence")):
+        name = "summary_style" if style == "quote" else "min_confidence"
+        raise UserInputError(
+            f"{name}={options[name]} needs the scorer, so consensus=True and do_sample=False, "
+            f"got consensus={options['consensus']} and do_sample={options.get('do_sample', False)}."
+        )
+
+
+def _get_search_arguments(options: Options) -> dict[str, Any]:
+    """Returns those of `options` that change which summaries a search finds."""
+    ignored_names = (*_OUTPUT_OPTIONS, *EXECUTION_OPTIONS, *_SAMPLING_OPTIONS, "summary_style", "min_confidence")
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in ignored_names and not (name in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[name])
+    }
+
+
+def exclude_quotes(options: Options) -> Options:
+    """Returns `options` without quotes where one of them, such as `bad_words_ids`, only binds generated summaries."""
+    constraint_names = _get_search_arguments(options).keys() - _SEARCH_OPTIONS.keys()
+    if constraint_names and options["summary_style"] == "quote":
+        raise UserInputError(f"summary_style=quote does not support {min(constraint_names)}, which needs a search.")
+    return {**options, "summary_style": "generate"} if constraint_names else options
 
 
 def get_search_settings(options: Options) -> SearchSettings | None:
     """Returns the settings of the static search, or None where `options` ask for more than it does."""
-    arguments = {
-        name: value
-        for name, value in options.items()
-        if name not in (*_OUTPUT_OPTIONS, *EXECUTION_OPTIONS, *_SAMPLING_OPTIONS)
-        and not (name in _NEUTRAL_VALUES and value == _NEUTRAL_VALUES[name])
-    }
+    arguments = _get_search_arguments(options)
     if arguments.keys() - _SEARCH_OPTIONS.keys():
         return None
     arguments = _SEARCH_OPTIONS | arguments
@@ -101,6 +130,6 @@ def get_search_settings(options: Options) -> SearchSettings | None:
     return settings if settings.step_count >= 0 else None
 
 
-def is_reranked(options: Options) -> bool:
+def is_scored(options: Options) -> bool:
     """Returns whether the model's scorer chooses the summaries under the resolved `options`."""
-    return options["consensus"] and options.get("num_beams", 1) > 1 and not options.get("do_sample")
+    return options["consensus"] and not options.get("do_sample")

@@ -13,6 +13,9 @@ from .encoder_output import HHRRSEncoderOutput
 from .layers import IGNORE_INDEX, check_shape, masked_mean
 from .pipeline_hhrrs import HHRRSPipeline  # noqa: F401  (only imported files are saved with a checkpoint)
 
+# A training summary has its full weight where `_compute_summary_weights` finds at least this agreement.
+_MIN_AGREEMENT = 0.15
+
 
 @dataclass(frozen=True)
 class LossInputs:
@@ -26,6 +29,8 @@ class LossInputs:
         smoothing: The label smoothing factor.
         rating_logits: (batch, rating scale), or None without the rating task.
         summary_view_logits: (batch, rating scale), from the decoder's states under `dual_view`, and otherwise None.
+        summary_rating_logits: (batch, rating scale), the rating head's for each summary alone under `summary_rating`
+            in training, and otherwise None.
     """
 
     batch: Mapping[str, Tensor]
@@ -35,6 +40,7 @@ class LossInputs:
     smoothing: float
     rating_logits: Tensor | None = None
     summary_view_logits: Tensor | None = None
+    summary_rating_logits: Tensor | None = None
 
 
 def count_label_tokens(batch: Mapping[str, Tensor]) -> Tensor:
@@ -47,6 +53,16 @@ def count_rating_labels(batch: Mapping[str, Tensor]) -> Tensor:
     if "rating_labels" not in batch:
         return _count_nothing(batch)
     return (batch["rating_labels"] != IGNORE_INDEX).long()
+
+
+def count_summaries(batch: Mapping[str, Tensor]) -> Tensor:
+    """Returns 1 for each review in `batch` with a summary, and 0 for any other: (batch,)."""
+    return count_label_tokens(batch).clamp(max=1)
+
+
+def count_rated_summaries(batch: Mapping[str, Tensor]) -> Tensor:
+    """Returns 1 for each review in `batch` with both a summary and a rating, and 0 for any other: (batch,)."""
+    return count_summaries(batch) * count_rating_labels(batch)
 
 
 def count_labelled_reviews(batch: Mapping[str, Tensor]) -> Tensor:
@@ -129,7 +145,19 @@ def compute_generation_loss(inputs: LossInputs) -> Tensor:
     token_losses = nn.functional.cross_entropy(
         inputs.logits.float(), labels, reduction="none", label_smoothing=inputs.smoothing
     )
-    return inputs.layout.unpack(token_losses).sum(-1)
+    losses = inputs.layout.unpack(token_losses).sum(-1)
+    if inputs.summary_rating_logits is None:
+        return losses
+    return losses * _compute_summary_weights(inputs.summary_rating_logits, inputs.batch["rating_labels"])
+
+
+def _compute_summary_weights(summary_rating_logits: Tensor, rating_labels: Tensor) -> Tensor:
+    """Computes each summary's weight (batch,), which falls towards 0 as it contradicts its entry in `rating_labels`."""
+    rating_scale = summary_rating_logits.shape[-1]
+    distances = (torch.arange(rating_scale, device=rating_labels.device) - rating_labels[:, None]).abs()
+    similarities = (1 - 2 * distances / (rating_scale - 1)).clamp(min=0)  # 0 from half of the scale on
+    agreement = (summary_rating_logits.detach().float().softmax(-1) * similarities).sum(-1)
+    return torch.where(rating_labels == IGNORE_INDEX, 1, (agreement / _MIN_AGREEMENT).clamp(max=1))
 
 
 def get_rating_term(config: HHRRSConfig, ordinal_weight: float) -> LossTerm:
@@ -140,6 +168,30 @@ def get_rating_term(config: HHRRSConfig, ordinal_weight: float) -> LossTerm:
         return compute_rating_loss(inputs, inputs.rating_logits, ordinal_weight)
 
     return LossTerm(config.rating_weight, compute_sums, count_rating_labels)
+
+
+def get_summary_rating_term(config: HHRRSConfig, is_training: bool) -> LossTerm:
+    """Returns the term by which the rating head learns to rate a summary alone. It has targets only in training."""
+
+    def compute_sums(inputs: LossInputs) -> Tensor:
+        return compute_rating_loss(inputs, inputs.summary_rating_logits, config.ordinal_weight)
+
+    return LossTerm(config.rating_weight, compute_sums, count_rated_summaries if is_training else _count_nothing)
+
+
+def _compute_copy_loss(inputs: LossInputs) -> Tensor:
+    """Computes the copy head's binary cross-entropy, averaged over each review's own tokens."""
+    logits, review_mask = inputs.encoder_outputs["copy_logits"].float(), inputs.encoder_outputs["review_mask"]
+    targets = inputs.batch.get("copy_mask", review_mask).float()  # without `copy_mask`, the count is 0
+    losses = nn.functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return masked_mean(losses[..., None], review_mask)[:, 0]
+
+
+def _count_copy_targets(batch: Mapping[str, Tensor]) -> Tensor:
+    return count_summaries(batch) if "copy_mask" in batch else _count_nothing(batch)
+
+
+COPY_TERM = LossTerm(1.0, _compute_copy_loss, _count_copy_targets)
 
 
 def get_contrastive_term(config: HHRRSConfig, is_training: bool) -> LossTerm:

@@ -18,7 +18,7 @@ from .backbone_cuda_graphs import GraphCache
 from .backbone_packing import PACKING_INPUTS, TokenLayout
 from .checkpoint_subclasses import keep_constructor_values
 from .configuration_hhrrs import HHRRSConfig
-from .encoder import ENCODER_INPUTS, HHRRSEncoder
+from .encoder import ENCODER_INPUTS, HHRRSEncoder, create_text_inputs
 from .encoder_output import HHRRSEncoderOutput
 from .fusion import Fusion, PhraseBias
 from .generation import PredictionMixin
@@ -28,6 +28,7 @@ from .history_readers import HistoryReader
 from .history_selection import HistorySelector, RecentSelector
 from .layers import IGNORE_INDEX, NewLayer
 from .losses import (
+    COPY_TERM,
     LossInputs,
     LossTerm,
     compute_generation_loss,
@@ -35,16 +36,16 @@ from .losses import (
     count_label_tokens,
     get_contrastive_term,
     get_rating_term,
+    get_summary_rating_term,
 )
 from .pipeline_hhrrs import HHRRSPipeline  # noqa: F401  (only imported files are saved with a checkpoint)
 from .processing_hhrrs import HHRRSProcessor
 from .rating_head_dual_view import SummaryViewHead, get_dual_view_terms
 from .rating_head_joint import JointRatingHead
 from .rating_heads import RatingHead, SentimentClassifier, SummaryStates, apply_rating_head
+from .rating_prompt import drop_rating_labels
 from .reviews import UserInputError
 from .scoring import SummaryScorer
-from .scoring_consensus import ConsensusScorer
-from .scoring_statistics import SummaryStatistics
 
 
 @dataclass
@@ -76,6 +77,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
     config: HHRRSConfig
     # Tells the stock Trainer that `loss` is a mean, which it must divide under gradient accumulation.
     accepts_loss_kwargs = False
+    _keys_to_ignore_on_load_unexpected = [r"^summary_statistics\."]  # format versions 4 to 7 store them
     _supports_flash_attn = False
     _supports_flex_attn = False
     _can_compile_fullgraph = False
@@ -105,7 +107,6 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         self.phrases = PhraseBias(config) if config.entity_types and config.phrase_bias else None
         self.summary_view = SummaryViewHead(config) if config.dual_view else None
         self.joint_head = rating_head if reads_summary else None
-        self.summary_statistics = SummaryStatistics(config) if config.has_summary_statistics else None
         self.graph_cache = GraphCache()
         self.post_init()
 
@@ -140,8 +141,8 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         return JointRatingHead(self.config) if self.config.joint_rating_head else SentimentClassifier(self.config)
 
     def get_scorer(self) -> SummaryScorer:
-        """Returns the scorer that chooses among a beam search's summaries under `consensus`."""
-        return ConsensusScorer(self.config, self.summary_statistics)
+        """Returns the scorer that checks the candidates for a summary, and chooses among them, under `consensus`."""
+        return SummaryScorer()
 
     def get_loss_terms(self) -> dict[str, LossTerm]:
         """Returns the terms of the loss by name. To add one, extend the result of `super()`.
@@ -155,9 +156,17 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             "rating": get_rating_term(self.config, ordinal_weight),
             "contrastive": get_contrastive_term(self.config, self.training),
         }
+        if self._trains_summary_rating:
+            terms["summary_rating"] = get_summary_rating_term(self.config, self.training)
+        if self.config.copy_head:
+            terms["copy"] = COPY_TERM
         if self.config.dual_view:
             terms |= get_dual_view_terms(self.config.rating_weight, ordinal_weight)
         return terms
+
+    @property
+    def _trains_summary_rating(self) -> bool:
+        return self.config.summary_rating and self.get_encoder().predicts_rating
 
     # The forward pass
 
@@ -178,6 +187,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         missing_history: Tensor | None = None,
         labels: Tensor | None = None,
         rating_labels: Tensor | None = None,
+        copy_mask: Tensor | None = None,
         summary_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
@@ -230,7 +240,12 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
     def _run_encoder(self, batch: Mapping[str, Tensor], options: Mapping[str, object]) -> HHRRSEncoderOutput:
         inputs = {name: value for name, value in {**batch, **options}.items() if name in ENCODER_INPUTS}
         record_options = {name: options.get(name, getattr(self.config, name)) for name in RECORD_OPTIONS}
-        return self.get_encoder()(**inputs, **record_options)
+        encoder = self.get_encoder()
+        encoded = encoder(**inputs, **record_options)
+        if self.training and encoder.rating_prompt is not None and "rating_labels" in batch:
+            rating_labels = drop_rating_labels(batch["rating_labels"], encoded, self.config.rating_prompt_dropout)
+            encoded = encoder.apply_ratings(encoded, rating_labels)
+        return encoded
 
     def _run_decoder(
         self, batch: Mapping[str, Tensor], encoded: HHRRSEncoderOutput, options: Mapping[str, Any], skips_padding: bool
@@ -242,7 +257,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             input_ids = self.prepare_decoder_input_ids_from_labels(first_step if labels is None else labels)
         return self.get_decoder().decode(
             input_ids,
-            memory=encoded.last_hidden_state,
+            memory=encoded.memory,
             memory_mask=encoded.memory_mask,
             labels=labels,
             skips_padding=skips_padding,
@@ -303,7 +318,12 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         if self.joint_head is None:
             return encoded.rating_logits
         tokens = self.generate(
-            encoder_outputs=encoded, num_beams=1, num_return_sequences=1, do_sample=False, return_dict_in_generate=False
+            encoder_outputs=encoded,
+            consensus=False,
+            num_beams=1,
+            num_return_sequences=1,
+            do_sample=False,
+            return_dict_in_generate=False,
         )
         # Through `forward`, since sharded weights are gathered only around it.
         return self(
@@ -329,6 +349,10 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         if self.summary_view is not None:
             summary = SummaryStates(decoded.layout.unpack(decoded.states), batch["labels"] != IGNORE_INDEX)
             summary_view_logits = self.summary_view(encoded, summary)
+        summary_rating_logits = None
+        if self.training and self._trains_summary_rating and "rating_labels" in batch:
+            summary_ids = batch["labels"].masked_fill(batch["labels"] == IGNORE_INDEX, self.config.pad_token_id)
+            summary_rating_logits = self.get_encoder()(**create_text_inputs(self.config, summary_ids)).rating_logits
         inputs = LossInputs(
             batch,
             encoder_outputs=encoded,
@@ -337,6 +361,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             smoothing=smoothing,
             rating_logits=rating_logits,
             summary_view_logits=summary_view_logits,
+            summary_rating_logits=summary_rating_logits,
         )
         counts = self.count_loss_terms(batch)
         sums = compute_loss_sums(self.get_loss_terms(), inputs) * (counts > 0)
@@ -391,28 +416,11 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             cast(HHRRSProcessor, value).attach_selector(self.create_history_selector())
         super().__setattr__(name, cast(Tensor, value))
 
-    def train(self, mode: bool = True) -> Self:
-        if not self.config.has_summary_statistics:  # a DataParallel replica, which shares the config, discarded them
-            self.summary_statistics = None
-        super().train(mode)
-        return self
-
-    def set_summary_statistics(self, statistics: SummaryStatistics | None) -> None:
-        self.summary_statistics = statistics
-        self.config.has_summary_statistics = statistics is not None
-
     def _mark_unrecorded_training(self, *hook_arguments: object) -> None:
-        """Deletes the summary statistics, the confidence and the rating prior, which other weights would not fit."""
+        """Deletes the rating prior, which other weights would not fit."""
         self.config.has_unrecorded_training, self.is_recorded_before_adapter = True, False
-        self.set_summary_statistics(None)
-        self.config.confidence_weights = self.config.confidence_coverage = self.config.rating_prior = None
+        self.config.rating_prior = None
         self.config.is_rating_only = False
-
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        embeddings = super().resize_token_embeddings(*args, **kwargs)
-        if self.summary_statistics is not None:
-            self.summary_statistics.resize_vocabulary(embeddings.num_embeddings)
-        return embeddings
 
     def to_int8(self) -> Self:
         """Makes the large layers compute in int8, on a CPU. The model can then predict, but not train or be saved."""

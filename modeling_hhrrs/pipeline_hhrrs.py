@@ -17,13 +17,12 @@ from .backbone_packing import ModelInputs, plan_packing
 from .configuration_hhrrs import TASK, HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
 from .generation import PredictionMixin, check_adapter_type
-from .generation_options import Options, resolve_options
+from .generation_options import DEFAULT_MIN_CONFIDENCE, Options, exclude_quotes, resolve_options
 from .history_timelines import HistorySource
 from .layers import IGNORE_INDEX
 from .processing_hhrrs import HHRRSProcessor, RawReview, convert_to_rows
 from .review_collation import collate_labels
 from .reviews import ENTITY_TYPES, Prediction, Review, UserInputError, batched
-from .scoring_consensus import compute_confidence
 
 GraphReviews = list[list[dict[str, object]]]  # the nodes of each entity type
 
@@ -34,7 +33,7 @@ _MAX_GPU_BATCH_SIZE = 256
 # The default batch shrinks where each review has more beams, or more beams times tokens, than this.
 _BEAM_BUDGET, _CACHE_BUDGET = 8, 1024
 # Arguments of `generate` whose results a prediction has no key for.
-_UNSUPPORTED_OPTIONS = (*RECORD_OPTIONS, "output_scores", "output_logits", "return_features")
+_UNSUPPORTED_OPTIONS = (*RECORD_OPTIONS, "output_scores", "output_logits", "return_confidence")
 
 
 class PreparedReview(dict[str, object]):
@@ -56,7 +55,7 @@ class HHRRSPipeline(Pipeline):
     """Summarises and rates reviews.
 
     >>> summarize({"text": "Stays in tune for weeks.", "rating": 5, "customer_history": [...]})
-    [{'summary': 'Verdict: stable', 'rating': 5, 'rating_scores': [...], 'confidence': 0.21, 'rating_used': True}]
+    [{'summary': 'Verdict: stable', 'rating': 5, 'confidence': 0.97, 'needs_review': False, ...}]
 
     A string, a dict, a list, a `Dataset` or a dict of columns gives a list. A generator gives a generator, which reads
     one batch ahead. A review with an empty text gives nulls. All arguments but `model`, `history` and `int8` can also
@@ -68,11 +67,13 @@ class HHRRSPipeline(Pipeline):
         batch_size: The number of reviews that are decoded together. By default 32, and up to 256 on a GPU.
         num_workers: The number of processes that look up histories and tokenise. By default none.
         use_rating: Whether a summary agrees with the review's own `rating`, where it has one, in place of the
-            predicted rating. By default true where the model has summary statistics.
+            predicted rating. By default true where it can change a result.
         balance_ratings: Chooses the rating after dividing by the training prior, which suits macro F1.
         return_attention: Adds `attention`: each graph's reviews, with the fraction of attention that each received.
-        kwargs: Arguments of `generate`. With `num_return_sequences`, the further summaries are in `alternatives`,
-            and the scorer's values in `summary_score` and `alternative_scores`.
+        summary_style: "quote" for only the review's own clauses, "generate" for none, and by default "auto".
+        min_confidence: A summary with a lower confidence is returned only with `needs_review`.
+        kwargs: Arguments of `generate`. With `num_return_sequences`, the further summaries that reach `min_confidence`
+            are in `alternatives`, and the scorer's values in `summary_score` and `alternative_scores`.
     """
 
     # The base class makes each component optional, which lets a model that is already loaded bring its own processor.
@@ -96,7 +97,7 @@ class HHRRSPipeline(Pipeline):
         super().__init__(model, **kwargs)
         if self.processor is None:
             raise UserInputError("The model has no processor: pass processor=, or load a complete checkpoint.")
-        self.processor.attach_selector(self.model.create_history_selector())
+        self.model.processor = self.processor  # the model attaches its history selector, and its scorer reads text
         if int8:
             self.model.to_int8()
         if history is not None:
@@ -116,7 +117,9 @@ class HHRRSPipeline(Pipeline):
     def _resolve_options(self, arguments: Options) -> Options:
         """Resolves the options of a call with `arguments`, where `use_rating` is always set."""
         options = resolve_options(self.model, arguments.get("generation_config"), {**self._forward_params, **arguments})
-        return options | {"use_rating": self.model.resolve_use_rating(options.get("use_rating"), options)}
+        exclude_quotes(options)  # refuses a constraint that a quote cannot meet
+        use_rating = self.model.resolve_use_rating(options.get("use_rating"), options)
+        return options | {"use_rating": use_rating and not self.model.config.is_rating_only}
 
     def get_batch_size(self, **kwargs: Any) -> int:
         """Returns the batch size for a call with `kwargs`. It refuses an invalid argument as that call would."""
@@ -196,8 +199,12 @@ class HHRRSPipeline(Pipeline):
     ) -> dict[str, Tensor]:
         rating_labels = cast(Tensor | None, inputs.pop("rating_labels", None))
         encoded = self.model.encode_reviews(inputs)
-        generated, features, scores = self.model.generate(
-            encoder_outputs=encoded, rating_labels=rating_labels, use_rating=use_rating, return_features=True, **options
+        generated, scores, confidences = self.model.generate(
+            encoder_outputs=encoded,
+            rating_labels=rating_labels,
+            use_rating=use_rating,
+            return_confidence=True,
+            **options,
         )
         tokens = generated if isinstance(generated, Tensor) else generated.sequences
         outputs = {"tokens": tokens.unflatten(0, (len(encoded["memory_mask"]), -1))}
@@ -205,12 +212,15 @@ class HHRRSPipeline(Pipeline):
             outputs["rating_used"] = rating_labels != IGNORE_INDEX
         if scores is not None:
             outputs["scores"] = scores
-        if features is not None and self.model.config.confidence_weights is not None:
-            outputs["confidence"] = compute_confidence(self.model.config.confidence_weights, features)
+        if confidences is not None and not self.model.config.is_rating_only:
+            min_confidence = options.get("min_confidence")
+            is_passed = confidences >= (DEFAULT_MIN_CONFIDENCE if min_confidence is None else min_confidence)
+            outputs |= {"confidence": confidences[:, 0], "needs_review": ~is_passed[:, 0], "is_passed": is_passed}
         if (rating_logits := self.model.compute_rating_logits(encoded)) is not None:
             outputs["rating"] = self.model.predict_ratings(rating_logits, balance_ratings)
             outputs["rating_scores"] = rating_logits.float().softmax(-1)
         if return_attention:
+            encoded = self.model.get_encoder().apply_ratings(encoded, rating_labels)
             outputs["attention"] = self._compute_history_attention(encoded, outputs["tokens"][:, 0])
         return outputs
 
@@ -236,18 +246,14 @@ class HHRRSPipeline(Pipeline):
         predictions = []
         for index in range(review_count):
             prediction = _create_empty_prediction()
-            alternatives: list[str] = []
             if not self.model.config.is_rating_only:  # an untrained decoder copies the start of the review
-                prediction["summary"], *alternatives = texts[index * summary_count : (index + 1) * summary_count]
-            for name in "rating", "rating_scores", "confidence", "rating_used":
+                summaries = texts[index * summary_count : (index + 1) * summary_count]
+                prediction["summary"] = summaries[0]
+                if summary_count > 1:
+                    _add_alternatives(prediction, summaries, {name: rows[index] for name, rows in columns.items()})
+            for name in "rating", "rating_scores", "confidence", "needs_review", "rating_used":
                 if name in columns:
                     prediction[name] = columns[name][index]
-            if alternatives:
-                scores = columns["scores"][index] if "scores" in columns else [math.nan] * summary_count
-                prediction["alternatives"] = alternatives
-                prediction["summary_score"], *prediction["alternative_scores"] = [
-                    score if math.isfinite(score) else None for score in scores
-                ]
             if graph_reviews is not None:
                 graphs = dict(zip(ENTITY_TYPES, graph_reviews[index], strict=True))
                 prediction["attention"] = {
@@ -274,7 +280,26 @@ class HHRRSPipeline(Pipeline):
 
 
 def _create_empty_prediction() -> Prediction:
-    return {"summary": None, "rating": None, "rating_scores": None, "confidence": None, "rating_used": False}
+    return {
+        "summary": None,
+        "rating": None,
+        "rating_scores": None,
+        "confidence": None,
+        "needs_review": None,
+        "rating_used": False,
+    }
+
+
+def _add_alternatives(prediction: Prediction, summaries: list[str], outputs: Mapping[str, list[float]]) -> None:
+    """Adds the `summaries` after the first. Under the scorer, `outputs` has `is_passed`, and only those are added."""
+    indices = list(range(1, len(summaries)))
+    if "is_passed" in outputs:  # `generate` repeats the last summary of a review that has too few
+        indices = [
+            index for index in indices if outputs["is_passed"][index] and summaries[index] != summaries[index - 1]
+        ]
+    scores = [score if math.isfinite(score) else None for score in outputs.get("scores", [math.nan] * len(summaries))]
+    prediction["alternatives"] = [summaries[index] for index in indices]
+    prediction["summary_score"], prediction["alternative_scores"] = scores[0], [scores[index] for index in indices]
 
 
 def _prepare_review(review: RawReview, processor: HHRRSProcessor, use_rating: bool) -> Review:

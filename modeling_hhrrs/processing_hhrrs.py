@@ -16,6 +16,7 @@ from .review_collation import (
     TOKEN_SIZE,
     Example,
     HistoryEntry,
+    collate_copy_mask,
     collate_graphs,
     collate_labels,
     collate_long_histories,
@@ -28,7 +29,7 @@ from .reviews import HISTORY_FIELD, HISTORY_FIELDS, ID_FIELD, Review, UserInputE
 RawReview = Mapping[str, object] | str
 # <s>, one token and </s>.
 _MIN_TEXT_LENGTH = 3
-_TRAINING_INPUTS = ("labels", "rating_labels", "missing_history")
+_TRAINING_INPUTS = ("labels", "rating_labels", "copy_mask", "missing_history")
 
 
 def convert_to_rows(reviews: Iterable[RawReview] | RawReview) -> Iterable[RawReview]:
@@ -230,14 +231,16 @@ class HHRRSProcessor(ProcessorMixin):
             return [entries[id(earlier)] for earlier in history]
 
         texts = tokenize_texts(self.tokenizer, [review["text"] for review in reviews], self.max_review_length)
-        summaries = self._tokenize_summaries(reviews)
+        summaries = zip(self._tokenize_summaries(reviews), self._tokenize_summary_words(reviews), strict=True)
         rating_texts = [f" {rating + 1}" for rating in range(self.rating_scale)]
         ratings = tokenize_texts(self.tokenizer, rating_texts, self.max_summary_length)
         # Without <s> and </s>. An unrated review has no such tokens.
         rating_ids = [b"", *(token_ids[TOKEN_SIZE:-TOKEN_SIZE] for token_ids in ratings)]
         max_size = self.tokenizer.model_max_length * TOKEN_SIZE
         examples = []
-        for review, text_ids, label_ids, graphs in zip(reviews, texts, summaries, graph_pairs, strict=True):
+        for review, text_ids, (label_ids, copied_ids), graphs in zip(
+            reviews, texts, summaries, graph_pairs, strict=True
+        ):
             # After the review come the customer's earlier ratings and summaries, newest first, up to `max_size`.
             appended = select_reviews(self.selector, review, review["customer_history"], self.customer_summaries)
             earlier_ids = [
@@ -247,6 +250,7 @@ class HHRRSProcessor(ProcessorMixin):
                 input_ids=b"".join([text_ids, *reversed(earlier_ids)])[:max_size],
                 review_length=len(text_ids) // TOKEN_SIZE,
                 label_ids=label_ids,
+                copied_ids=copied_ids,
                 rating=clean_rating(review["rating"], self.rating_scale) or 0,
                 id_digests=(compute_id_digest(review["customer_id"]), compute_id_digest(review["product_id"])),
                 graphs=tuple(map(get_entries, graphs)),
@@ -264,7 +268,7 @@ class HHRRSProcessor(ProcessorMixin):
         batch |= collate_graphs(examples, self.history_size, pad_token_id, self.separate_summaries)
         batch |= collate_long_histories(examples, self.rating_scale, pad_token_id)
         if labelled:
-            batch |= collate_labels(examples)
+            batch |= collate_labels(examples) | collate_copy_mask(examples, batch["input_ids"])
         return BatchFeature(batch)
 
     def _tokenize_earlier_reviews(self, reviews: list[Review], nodes: list[Review]) -> dict[int, HistoryEntry]:
@@ -311,6 +315,12 @@ class HHRRSProcessor(ProcessorMixin):
         distinct = list(set(filter(None, summaries)))
         token_ids = dict(zip(distinct, tokenize_texts(self.tokenizer, distinct, self.max_summary_length), strict=True))
         return [token_ids[summary] if summary else b"" for summary in summaries]
+
+    def _tokenize_summary_words(self, reviews: Sequence[Review]) -> list[bytes]:
+        """Tokenises the words of the summary of each of `reviews` in each case that they can have in a text."""
+        summaries = [review["summary"] or "" for review in reviews]
+        texts = [summary and f"{summary} {summary.lower()} {summary.title()}" for summary in summaries]
+        return tokenize_texts(self.tokenizer, texts, 3 * self.max_summary_length)
 
     def decode_summaries(self, tokens: Tensor | np.ndarray) -> list[str]:
         """Decodes generated `tokens` (summaries, steps) to texts."""

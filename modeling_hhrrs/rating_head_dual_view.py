@@ -1,13 +1,11 @@
 """The second rating head of the baseline `dualview`, which only trains, and its loss terms."""
 
-from collections.abc import Mapping
-
 from torch import Tensor, nn
 
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
 from .layers import Dense, ZeroDense, compute_attention, masked_softmax, normalize
-from .losses import LossInputs, LossTerm, compute_rating_loss, count_label_tokens, count_rating_labels
+from .losses import LossInputs, LossTerm, compute_rating_loss, count_rated_summaries, count_summaries
 from .rating_heads import RatingHead, SummaryStates, create_classifier_layers
 
 
@@ -47,14 +45,6 @@ def get_dual_view_terms(weight: float, ordinal_weight: float) -> dict[str, LossT
         return compute_rating_loss(inputs, inputs.summary_view_logits, ordinal_weight)
 
     return {
-        "summary_view": LossTerm(weight, compute_summary_view_loss, _count_rated_summaries),
-        "inconsistency": LossTerm(weight, compute_inconsistency_loss, _count_summaries),
+        "summary_view": LossTerm(weight, compute_summary_view_loss, count_rated_summaries),
+        "inconsistency": LossTerm(weight, compute_inconsistency_loss, count_summaries),
     }
-
-
-def _count_summaries(batch: Mapping[str, Tensor]) -> Tensor:
-    return count_label_tokens(batch).clamp(max=1)
-
-
-def _count_rated_summaries(batch: Mapping[str, Tensor]) -> Tensor:
-    return _count_summaries(batch) * count_rating_labels(batch)

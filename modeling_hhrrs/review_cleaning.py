@@ -23,7 +23,7 @@ PART_PAIRS = [
     ("strengths", "weaknesses"),
 ]
 PART_WORDS = [word for pair in PART_PAIRS for word in pair]
-_PART_LABEL = re.compile(rf"\b(?:{'|'.join(map(str.capitalize, PART_WORDS))}):")
+PART_LABEL = re.compile(rf"\b(?:{'|'.join(map(str.capitalize, PART_WORDS))}):")
 
 # Placeholders, in lower case.
 _NULL_STRINGS = frozenset({"", "null", "none", "nan", "nat", "n/a", "#n/a", "na", "<na>", "\\n"})
@@ -133,7 +133,7 @@ def clean_id(value: object, entity_type: str) -> str | None:
 
 def remove_part_labels(summary: str) -> str:
     """Removes the labels that a model copies from a joined text into `summary`, as in "Negative: No hot water"."""
-    start, *parts = _PART_LABEL.split(summary)
+    start, *parts = PART_LABEL.split(summary)
     return summary if start else ", ".join(filter(None, (part.strip(" ,.;") for part in parts)))
 
 

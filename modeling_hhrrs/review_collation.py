@@ -34,6 +34,7 @@ class Example(NamedTuple):
     input_ids: bytes
     review_length: int  # the number of leading `input_ids` that are the review's own
     label_ids: bytes
+    copied_ids: bytes  # the tokens that the summary's words can have in a review
     rating: int  # 0 where unrated
     id_digests: tuple[int, ...]
     graphs: tuple[list[HistoryEntry], ...]  # the nodes of the customer's and of the product's, oldest first
@@ -59,6 +60,12 @@ def collate_labels(examples: Sequence[Example]) -> dict[str, Tensor]:
     ratings = np.array([example.rating for example in examples])
     labels, _ = _pad_rows([example.label_ids for example in examples], IGNORE_INDEX)
     return _convert_to_tensors(labels=labels, rating_labels=np.where(ratings > 0, ratings - 1, IGNORE_INDEX))
+
+
+def collate_copy_mask(examples: Sequence[Example], input_ids: Tensor) -> dict[str, Tensor]:
+    """Marks the `input_ids` (batch, tokens) of `examples` that are among their summaries' words."""
+    copied_ids, _ = _pad_rows([example.copied_ids for example in examples], IGNORE_INDEX)
+    return _convert_to_tensors(copy_mask=(input_ids.numpy()[:, None] == copied_ids[..., None]).any(1))
 
 
 def collate_graphs(
@@ -111,6 +118,7 @@ def collate_processed_rows(
         "input_ids": pad_token_id,
         "attention_mask": 0,
         "review_mask": 0,
+        "copy_mask": 0,
         "history_input_ids": pad_token_id,
         "history_summary_ids": pad_token_id,
         "node_summary_ids": pad_token_id,

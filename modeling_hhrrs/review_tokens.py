@@ -73,10 +73,18 @@ def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_len
     return rows
 
 
-def decode_summaries(tokenizer: PreTrainedTokenizerBase, token_ids: list[list[int]]) -> list[str]:
-    """Decodes the generated `token_ids` of each summary."""
-    texts = tokenizer.batch_decode(token_ids, skip_special_tokens=True)
+def decode_texts(tokenizer: PreTrainedTokenizerBase, token_ids: list[list[int]]) -> list[str]:
+    """Decodes each row of `token_ids`, without its padding and its start and end tokens. An unknown token stays."""
+    omitted_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    texts = tokenizer.batch_decode([[item for item in row if item not in omitted_ids] for row in token_ids])
     if isinstance(tokenizer, BertTokenizer):
         texts = [_INSERTED_SPACE.sub("", text) for text in texts]
+    return texts
+
+
+def decode_summaries(tokenizer: PreTrainedTokenizerBase, token_ids: list[list[int]]) -> list[str]:
+    """Decodes the generated `token_ids` of each summary."""
+    unknown_id = tokenizer.unk_token_id
+    texts = decode_texts(tokenizer, [[item for item in row if item != unknown_id] for row in token_ids])
     # `max_length` can end a summary inside a character.
     return [remove_part_labels(text.rstrip("\ufffd").strip()) for text in texts]

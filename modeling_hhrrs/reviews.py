@@ -37,6 +37,7 @@ class Prediction(TypedDict):
     rating: int | None
     rating_scores: NotRequired[list[float] | None]
     confidence: NotRequired[float | None]
+    needs_review: NotRequired[bool | None]
     rating_used: NotRequired[bool]
     alternatives: NotRequired[list[str]]
     summary_score: NotRequired[float | None]

@@ -113,11 +113,11 @@ def test_a_trained_model_reloads_and_writes_the_words_of_its_summaries(backbone,
     flags = ["--language", "de", "--num_train_epochs", 10, "--learning_rate", 1e-2, "--freeze_embeddings", "false"]
     cli("train", data, "--output_dir", tmp_path, "--model_name_or_path", backbone, "--bf16", "false", *flags)
     summarize = pipeline(model=str(tmp_path), trust_remote_code=True)
-    tokenizer, statistics = summarize.processor.tokenizer, summarize.model.summary_statistics
+    tokenizer = summarize.processor.tokenizer
     assert summarize.model.config.bos_token_id == tokenizer.bos_token_id == tokenizer("amp")["input_ids"][0]
     assert isinstance(tokenizer, MBart50Tokenizer) == (tokenizer.bos_token == "de_DE")
-    assert statistics.starts_word[tokenizer("good amp", add_special_tokens=False)["input_ids"]].all()
-    for prediction in summarize(generate_reviews(8, seed=1)):
+    assert summarize("good amp case.", summary_style="quote")[0]["summary"].lower() == "good amp case"
+    for prediction in summarize(generate_reviews(8, seed=1), summary_style="generate"):
         assert prediction["summary"].split()[0] in MOODS
 
 

@@ -185,18 +185,9 @@ def test_pipeline_saves_its_own_processor_over_a_checkpoint(checkpoint):
     assert load_model(checkpoint).processor.history_size == 5
 
 
-def test_nan_statistics_are_refused(checkpoint):
-    update_weights(
-        checkpoint / "model.safetensors", lambda weights: weights["summary_statistics.word_polarities"].fill_(torch.nan)
-    )
-    with pytest.raises(UserInputError, match="NaN"):
-        load_model(checkpoint)
-
-
-@pytest.mark.parametrize("name", ["rating_prior", "confidence_weights"])
-def test_nan_in_a_fitted_field_is_refused(checkpoint, name):
-    update_json(checkpoint / "config.json", **{name: [float("nan")] * 5})
-    with pytest.raises(Exception, match=f"{name} must be finite"):
+def test_a_rating_prior_with_nan_is_refused(checkpoint):
+    update_json(checkpoint / "config.json", rating_prior=[float("nan")] * 5)
+    with pytest.raises(Exception, match="rating_prior must be finite"):
         load_model(checkpoint)
 
 

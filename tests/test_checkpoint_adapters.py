@@ -100,10 +100,10 @@ def test_an_adapter_does_not_use_the_fitted_state_of_its_base_model(adapter, tra
         model = PeftModel.from_pretrained(load_model(trained), directory).merge_and_unload()
     else:
         model = ADAPTER_LOADERS[loader](trained, directory)
-    assert model.summary_statistics is None and model.config.rating_prior is None
+    assert model.config.rating_prior is None
     assert model.config.has_unrecorded_training
 
 
 def test_a_new_adapter_that_hhrrs_trainer_has_trained_has_its_own_fitted_state(adapter):
     model, _ = adapter
-    assert model.summary_statistics is not None and not model.config.has_unrecorded_training
+    assert model.config.rating_prior is not None and not model.config.has_unrecorded_training

@@ -30,7 +30,7 @@ from modeling_hhrrs import (
     RatingHead,
     ReviewGraphs,
     ReviewTable,
-    Scores,
+    Score,
     SummaryScorer,
     UserInputError,
 )
@@ -223,32 +223,18 @@ def test_a_head_whose_logits_would_be_broadcast_is_refused_by_name(bart):
 @pytest.mark.parametrize(
     ("create_result", "message"),
     [
-        (lambda values: values, r"must return Scores\(values\), got a Tensor"),
-        (lambda values: Scores(values[0]), r"must have the shape \(2, 4\), got \(4,\)"),
-        (lambda values: Scores(values * torch.nan), "returned NaN"),
+        (lambda count: [0.5] * count, r"must return a Score\(value, confidence\) for each"),
+        (lambda count: [Score(0, 1)] * (count + 1), r"must return a Score\(value, confidence\) for each"),
+        (lambda count: [Score(torch.nan, 1)] * count, "must return a value and a confidence from 0 to 1, got nan"),
+        (lambda count: [Score(0, 85)] * count, "must return a value and a confidence from 0 to 1, got 0 and 85"),
     ],
 )
 def test_a_wrong_result_of_a_scorer_is_refused_by_name(bart, create_result, message):
     model, scorer = create_model(bart), SummaryScorer()
-    scorer.score = lambda candidates, context: create_result(candidates.log_probs)
+    scorer.score = lambda review, candidates: create_result(len(candidates))
     model.get_scorer = lambda: scorer
     with pytest.raises((TypeError, ValueError), match=f"SummaryScorer.score {message}"):
         model.generate(**model.processor(["amp", "case"]), max_length=5)
-
-
-def test_a_subclass_of_the_built_in_scorer_adjusts_its_scores_and_gets_no_stale_confidence(examples, trained, tmp_path):
-    from concise_model import ConciseModel
-
-    model, reviews = HHRRSForConditionalGeneration.from_pretrained(trained), generate_reviews(12)
-    model.config.confidence_weights = [0.0] * 9
-    model.save_pretrained(tmp_path)
-    built_in, concise = (
-        HHRRSPipeline(model_class.from_pretrained(tmp_path), device="cpu")(reviews, num_return_sequences=2)
-        for model_class in (HHRRSForConditionalGeneration, ConciseModel)
-    )
-    assert all(new["summary_score"] < old["summary_score"] for new, old in zip(concise, built_in, strict=True))
-    assert {(row["confidence"], row["rating_used"]) for row in concise} == {(None, True)}
-    assert {row["confidence"] for row in built_in} == {0.5}
 
 
 def test_an_adapter_needs_a_base_checkpoint_that_has_the_subclasss_scorer(examples, trained, tmp_path):
@@ -275,18 +261,16 @@ def test_a_custom_rating_head_gives_the_rating(checkpoints):
     assert HHRRSPipeline(model, device="cpu")("superb amp")[0]["rating"] == 2
 
 
-def test_a_custom_scorer_orders_the_beams_of_a_trained_model(examples, trained):
+def test_a_custom_scorer_chooses_the_summaries_of_a_trained_model(examples, trained):
     from extractive_model import ExtractiveModel
 
-    model = ExtractiveModel.from_pretrained(trained)
-    inputs = model.processor(generate_reviews(12))
-    ranked, plain = (
-        model.generate(**inputs, num_return_sequences=4, consensus=consensus).unflatten(0, (-1, 4)).tolist()
-        for consensus in (True, False)
+    summarize = HHRRSPipeline(ExtractiveModel.from_pretrained(trained), device="cpu", min_confidence=0)
+    built_in = HHRRSPipeline(HHRRSForConditionalGeneration.from_pretrained(trained), device="cpu", min_confidence=0)
+    custom_scores, built_in_scores = (
+        [row["summary_score"] for row in pipeline(generate_reviews(12), num_return_sequences=2)]
+        for pipeline in (summarize, built_in)
     )
-    assert ranked != plain and list(map(sorted, ranked)) == list(map(sorted, plain))
-    (prediction,) = HHRRSPipeline(model, device="cpu")({"text": "amp", "rating": 1})
-    assert prediction["confidence"] is None and not prediction["rating_used"]
+    assert all(custom > score for custom, score in zip(custom_scores, built_in_scores, strict=True))
 
 
 def train_one_step(bart, directory, model_class, batch_size):

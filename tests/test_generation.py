@@ -5,6 +5,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from modeling_hhrrs import HHRRSForConditionalGeneration, HHRRSPipeline, ReviewTable
 from modeling_hhrrs.beam_search import find_top_k
+from modeling_hhrrs.encoder import ENCODER_INPUTS
 
 
 @pytest.fixture
@@ -15,7 +16,7 @@ def model(trained):
 
 
 def create_inputs(model, count=24):
-    return {name: value for name, value in model.processor(generate_reviews(count)).items() if "label" not in name}
+    return {name: value for name, value in model.processor(generate_reviews(count)).items() if name in ENCODER_INPUTS}
 
 
 @pytest.mark.parametrize(

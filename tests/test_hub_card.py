@@ -3,10 +3,9 @@
 import re
 import shutil
 
-import pytest
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCard
 from support.checkpoints import load_model, push_with_stock_trainer
-from support.factories import ROOT, create_model, create_trainer, generate_reviews
+from support.factories import create_model, create_trainer, generate_reviews
 from support.mock_hub import Repo
 
 
@@ -89,21 +88,3 @@ def test_pushed_card_does_not_name_the_summarization_pipeline(hub, trained):
     card = ModelCard(hub.repos["me/model"].files["README.md"].decode())
     assert card.data.eval_results
     assert "pipeline_tag" not in card.content
-
-
-def render_template(**variables):
-    template_path = ROOT / "model_cards" / "template.md"
-    return ModelCard.from_template(ModelCardData(), template_path=str(template_path), **variables).text
-
-
-def test_template_has_a_row_for_each_confidence_threshold():
-    rows = [
-        {"min_confidence": 0, "coverage": 1, "rouge1": 15.812},
-        {"min_confidence": 0.3, "coverage": 0.25, "rouge1": 31},
-    ]
-    assert "|---|\n| 0.00 | 100 | 15.81 |\n| 0.30 | 25 | 31.00 |\n\n" in render_template(confidence_coverage=rows)
-
-
-@pytest.mark.parametrize("variables", [{}, {"confidence_coverage": None}])
-def test_template_omits_the_coverage_section_without_a_fitted_confidence(variables):
-    assert "coverage" not in render_template(**variables)

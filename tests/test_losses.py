@@ -49,7 +49,7 @@ def test_the_ordinal_term_is_for_training_only(bart):
     torch.testing.assert_close(training.loss_sums[:, 1], evaluation.loss_sums[:, 1] + ordinal_term)
 
 
-def test_loss_is_generation_plus_rating_plus_a_tenth_of_contrastive(bart):
+def test_loss_is_the_weighted_sum_of_its_terms(bart):
     model = create_randomized_model(bart)
     reviews = generate_reviews(6)
     reviews[0]["summary"] = reviews[1]["rating"] = None
@@ -59,7 +59,11 @@ def test_loss_is_generation_plus_rating_plus_a_tenth_of_contrastive(bart):
     rating = torch.nn.functional.cross_entropy(output.rating_logits, inputs["rating_labels"])
     contrastive = output.loss_sums[:, 2].sum() / output.loss_counts[:, 2].sum()
     assert contrastive > 0.05, "the temperature must leave a loss to minimise"
-    torch.testing.assert_close(output.loss, generation + rating + 0.1 * contrastive)
+    copy_losses = torch.nn.functional.binary_cross_entropy_with_logits(
+        output.encoder_outputs.copy_logits, inputs["copy_mask"].float(), reduction="none"
+    )
+    copy = ((copy_losses * inputs["review_mask"]).sum(1) / inputs["review_mask"].sum(1))[1:].mean()
+    torch.testing.assert_close(output.loss, generation + 0.2 * rating + 0.1 * contrastive + copy)
     torch.testing.assert_close(model(**inputs, return_logits=False).loss, output.loss)
 
 
@@ -69,7 +73,7 @@ def test_the_loss_with_all_labels_ignored_has_no_generation_term(bart):
     inputs["labels"].fill_(-100)
     output = model(**inputs)
     expected = torch.nn.functional.cross_entropy(output.rating_logits, inputs["rating_labels"])
-    torch.testing.assert_close(output.loss, expected)
+    torch.testing.assert_close(output.loss, 0.2 * expected)
 
 
 def add_loss_term(model, term):

@@ -112,7 +112,7 @@ def test_generation_encodes_each_review_once(bart, use_cache):
     model = create_randomized_model(bart)
     encoded_rows = []
     model.get_encoder().graphs.register_forward_hook(lambda module, args, output: encoded_rows.extend(output.nodes))
-    model.generate(**model.processor(generate_reviews(4)), use_cache=use_cache, max_length=10)
+    model.generate(**model.processor(generate_reviews(4)), use_cache=use_cache, max_length=10, consensus=False)
     assert len(encoded_rows) == 4
 
 

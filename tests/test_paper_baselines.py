@@ -170,7 +170,7 @@ def test_a_setting_that_a_baseline_cannot_follow_is_refused_by_name(bart, recipe
         create_model(bart, recipe, **{name: value})
 
 
-@pytest.mark.parametrize("recipe", [*BASELINE_RECIPES, "rouge"])
+@pytest.mark.parametrize("recipe", BASELINE_RECIPES)
 def test_the_commands_train_and_evaluate_a_recipe(cli, bart, data, tmp_path, recipe):
     flags = ["--recipe", recipe, "--model_name_or_path", bart, "--max_steps", 2, "--max_summary_length", 4]
     cli("train", data, "--output_dir", tmp_path, "--bf16", "false", *flags)

@@ -90,12 +90,19 @@ def test_an_infinite_stream_is_read_one_batch_ahead(summarize):
 
 def test_an_empty_review_gets_nulls_at_its_index(summarize):
     first, empty, last = summarize(["good amp", " <br> ", "poor case"])
-    assert empty == {"summary": None, "rating": None, "rating_scores": None, "confidence": None, "rating_used": False}
+    assert empty == {
+        "summary": None,
+        "rating": None,
+        "rating_scores": None,
+        "confidence": None,
+        "needs_review": None,
+        "rating_used": False,
+    }
     assert first["summary"] and last["summary"]
 
 
 def test_generation_arguments_reach_generate(summarize):
-    (prediction,) = summarize("good amp", num_return_sequences=3, max_length=4)
+    (prediction,) = summarize("good amp", num_return_sequences=3, max_length=4, consensus=False)
     assert len(prediction["alternatives"]) == 2 and len(prediction["summary"].split()) <= 1
     with pytest.raises(ValueError, match="num_beems"):
         summarize("good amp", num_beems=2)

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from support.checkpoints import assert_same_predictions, load_model, remove_private_files, rewrite_as_version_2
 from support.factories import create_model, generate_reviews, rewrite_as_version_1, run_python
 from support.releases import extract_release, require_commits
@@ -19,7 +21,7 @@ SNAPSHOTS = {
     2: [-1.3408, -0.9236, -1.0411, -1.3419, 2.5694, -4.584, 2.7006, -9.5337, 2.7816],
 }
 # Version 3 only moves the customer digests out of the weights, and later ones add or change optional modules.
-SNAPSHOTS |= dict.fromkeys(range(3, 8), SNAPSHOTS[2])
+SNAPSHOTS |= dict.fromkeys(range(3, 9), SNAPSHOTS[2])
 RESAVE_SCRIPT = """
 import json, sys
 sys.modules["modeling_hhrrs"] = None
@@ -50,6 +52,7 @@ reviews = load_reviews("prepared", "test")
 model.processor.history = summarize.processor.history
 outputs = model(**model.processor(list(reviews)))
 torch.save({name: outputs[name].detach() for name in ("logits", "rating_logits", "loss")}, "outputs.pt")
+model.config.consensus = False  # later releases choose among the beams differently
 print(json.dumps(summarize(reviews)))
 """
 
@@ -83,7 +86,7 @@ def test_pipeline_reproduces_the_predictions_of_a_past_release(release_runs, com
     model = AutoModel.from_pretrained(directory / "run")
     reviews = load_reviews(directory / "prepared", "test")
     history = ReviewTable(load_reviews(directory / "prepared", "train"))
-    actual = HHRRSPipeline(model, history=history, device="cpu")(reviews)
+    actual = HHRRSPipeline(model, history=history, device="cpu")(reviews, consensus=False)
     assert select_keys(actual, ["summary", "rating"]) == select_keys(expected, ["summary", "rating"])
     assert len({row["summary"] for row in expected}) > 3, "a constant output would prove nothing"
 
@@ -97,7 +100,6 @@ def test_pipeline_reproduces_the_predictions_of_a_past_release(release_runs, com
 def test_model_reproduces_the_logits_and_the_loss_of_a_past_release(release_runs, commit):
     directory, _ = release_runs[commit]
     model = AutoModel.from_pretrained(directory / "run")
-    assert (model.summary_statistics is not None) == (RELEASES[commit] >= 4)
     model.processor.history = ReviewTable(load_reviews(directory / "prepared", "train"))
     outputs = model(**model.processor(load_reviews(directory / "prepared", "test")))
     expected = torch.load(directory / "outputs.pt")
@@ -109,17 +111,18 @@ def test_summarize_command_reproduces_the_output_of_a_past_release(release_runs,
     directory, _ = release_runs[commit]
     expected = [json.loads(line) for line in (directory / "summaries.jsonl").read_text().splitlines()]
     actual = cli("summarize", directory / "run", data, "--history", directory / "prepared", "--dtype", "float32").rows
-    keys = ["text", "predicted_summary", "predicted_rating"]
+    is_scored = RELEASES[commit] > 1
+    keys = ["text", "predicted_rating"] if is_scored else ["text", "predicted_rating", "predicted_summary"]
     assert select_keys(actual, keys) == select_keys(expected, keys)
+    assert all(row["predicted_summary"] and (row["summary_confidence"] is not None) == is_scored for row in actual)
 
 
-def test_statistics_of_a_past_release_are_published_only_once_they_are_fitted_again(release_runs, cli, hub, tmp_path):
+def test_the_statistics_of_a_past_release_are_not_published(release_runs, cli, hub, tmp_path):
     directory, _ = release_runs["ad14d9a"]
-    assert "a single author" in cli("push", directory / "run", "me/model", "--public", fails=True).err
-    assert not hub.repos
-    flags = ["--output_dir", tmp_path, "--max_steps", 1, "--learning_rate", 0]
-    cli("train", directory / "prepared", "--model_name_or_path", directory / "run", *flags)
-    cli("push", tmp_path, "me/model", "--public")
+    assert b"summary_statistics" in (directory / "run/model.safetensors").read_bytes()
+    cli("push", directory / "run", "me/model", "--public")
+    for name in "model.safetensors", "config.json":
+        assert b"summary_statistics" not in Path(hf_hub_download("me/model", name)).read_bytes()
     assert_same_predictions(
         load_model("me/model"), load_model(remove_private_files(directory / "run", tmp_path / "old"))
     )
@@ -148,7 +151,7 @@ def test_checkpoint_round_trips_through_another_transformers_release(trained, tm
 @pytest.mark.parametrize("version", SNAPSHOTS)
 def test_format_version_outputs_match_snapshot(bart, tmp_path, version):
     """If this fails, stored checkpoints would load wrongly or predict differently: add a version and a migration."""
-    model = create_model(bart, customer_embedding=True)
+    model = create_model(bart, customer_embedding=True, rating_prompt=False, copy_head=False)
     model.add_ids([{"customer_id": "a", "product_id": "b"}] * 2)
     for name, parameter in model.named_parameters():
         indices = torch.arange(parameter.numel(), dtype=torch.float64).view_as(parameter)

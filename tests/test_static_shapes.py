@@ -7,9 +7,7 @@ from support.model_outputs import compute_loss_and_gradients
 
 from modeling_hhrrs import backbone, backbone_packing, beam_search, history_graph
 from modeling_hhrrs.backbone_packing import plan_packing
-from modeling_hhrrs.data.reading import read_table
 from modeling_hhrrs.generation_options import get_search_settings, resolve_options
-from modeling_hhrrs.training.fitting import fit_to_reviews
 
 RECIPES = [None, "paper", "mixed-graph", "no-customer-history", "bart", *BASELINE_RECIPES]
 
@@ -23,20 +21,17 @@ def get_default_settings(model):
     return get_search_settings(resolve_options(model, None, {}))
 
 
-@pytest.fixture(params=[False, True], ids=["consensus", "statistics"])
-def searching_model(bart, request):
-    model = create_randomized_model(bart)
-    if request.param:
-        fit_to_reviews(model, read_table(generate_reviews(60)))
-    return model
+@pytest.fixture
+def searching_model(bart):
+    return create_randomized_model(bart)
 
 
 def prefill_search(model, inputs):
     """Returns the leading arguments of `decode_one_token`, and the search's state."""
-    encoded, scorer, settings = model(**inputs).encoder_outputs, model.get_scorer(), get_default_settings(model)
-    search_inputs = {**encoded, **scorer.create_context(encoded, None)}
-    arguments = model, scorer, settings
-    return arguments, beam_search.prefill(*arguments, search_inputs, settings.get_cache_size(settings.step_count))
+    encoded, settings = model(**inputs).encoder_outputs, get_default_settings(model)
+    token_bias = encoded.last_hidden_state.new_zeros(len(encoded.memory_mask), model.config.vocab_size)
+    search_inputs, cache_size = {**encoded, "token_bias": token_bias}, settings.get_cache_size(settings.step_count)
+    return (model, settings), beam_search.prefill(model, settings, search_inputs, cache_size)
 
 
 def move_to_meta(inputs):

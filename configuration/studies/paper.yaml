@@ -14,7 +14,8 @@ tables:
       hssc: {recipe: hssc}
       memattr: {recipe: memattr}
       paper: {recipe: paper}
-      default-without-statistics: &published {summary_statistics: false, customer_embedding: true}
+      default-of-0.5: &published
+        {customer_embedding: true, rating_weight: 1, rating_prompt: false, summary_rating: false, copy_head: false}
       default: {}
 
   # These four tables truncate each history review, which more than halves the cost of a run on films-small.
@@ -54,7 +55,7 @@ tables:
   parts-of-the-default:
     flags: *published
     rows:
-      default-without-statistics: {}
+      default-of-0.5: {}
       default-without-rgcn: {rgcn_layers: 0}
       default-without-history-tokens: {customer_summaries: 0}
       default-without-counts: {phrase_bias: false, rating_bias: false}

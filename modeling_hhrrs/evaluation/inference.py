@@ -15,6 +15,7 @@ from ..data.read_options import ReadOptions
 from ..data.review_table import ReviewTable
 from ..data.scales import resolve_rating_scale
 from ..data.tables import create_table
+from ..generation_options import DEFAULT_MIN_CONFIDENCE, SCORER_OPTIONS, SummaryStyle
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..pipeline_hhrrs import SORT_WINDOW_BATCHES, HHRRSPipeline
 from ..reviews import Prediction, Review, UserInputError, batched
@@ -23,7 +24,7 @@ from ..runtime.loading import load_trained_model
 from ..runtime.memory import retain_freed_memory
 
 _GENERATION_HELP = {"help": "As in transformers' generate. By default the model's own."}
-_PIPELINE_OPTIONS = ("batch_size", "num_beams", "max_length", "length_penalty", "consensus", "use_rating")
+_PIPELINE_OPTIONS = ("batch_size", "num_beams", "max_length", "length_penalty", *SCORER_OPTIONS, "use_rating")
 
 
 @dataclass
@@ -46,7 +47,19 @@ class InferenceOptions:
     max_length: int | None = field(default=None, metadata=_GENERATION_HELP)
     length_penalty: float | None = field(default=None, metadata=_GENERATION_HELP)
     consensus: bool | None = field(
-        default=None, metadata={"help": "Rerank the beams, instead of taking the most probable. By default as trained."}
+        default=None,
+        metadata={"help": "Let the scorer check and choose, instead of taking the best beam. By default as trained."},
+    )
+    summary_style: SummaryStyle | None = field(
+        default=None,
+        metadata={"help": "quote takes only the review's own clauses, and generate none. By default auto, for both."},
+    )
+    min_confidence: float | None = field(
+        default=None,
+        metadata={
+            "help": f"From 0 to 1; by default {DEFAULT_MIN_CONFIDENCE}. A less confident summary has needs_review. "
+            "In summarize, the flag also adds final_summary, which takes no such summary."
+        },
     )
     use_rating: bool | None = field(
         default=None,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import product
+from typing import Literal
 
 from ..data.reading import Reader
 from ..review_cleaning import MISSING_STRINGS, clean_rating
@@ -10,6 +11,7 @@ from ..reviews import FieldName, Prediction, Review, UserInputError
 
 _COLUMN_NAMES = {"summary": "predicted_summary", "rating": "predicted_rating", "confidence": "summary_confidence"}
 _OPTIONAL_KEY_FIELDS: tuple[FieldName, ...] = ("customer_id", "product_id", "time")
+_BOOLEAN_COLUMNS: tuple[Literal["rating_used", "needs_review"], ...] = ("rating_used", "needs_review")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -43,10 +45,11 @@ def _parse_prediction(row: Mapping[str, object]) -> Prediction:
     }
     if (confidence := _get_cell_text(row, "summary_confidence")) is not None:
         prediction["confidence"] = _parse_confidence(confidence)
-    if (rating_used := _get_cell_text(row, "rating_used")) is not None:
-        if rating_used not in _BOOLEANS:
-            raise UserInputError(f"rating_used must be true or false, got {rating_used[:40]!r}")
-        prediction["rating_used"] = _BOOLEANS[rating_used]
+    for name in _BOOLEAN_COLUMNS:
+        if (text := _get_cell_text(row, name)) is not None:
+            if text not in _BOOLEANS:
+                raise UserInputError(f"{name} must be true or false, got {text[:40]!r}")
+            prediction[name] = _BOOLEANS[text]
     return prediction
 
 

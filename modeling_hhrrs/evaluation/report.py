@@ -75,6 +75,8 @@ def _report_summary_quality(
         report["positive_on_low_ratings"] = compute_positive_rates(
             [summaries[row] for row in ratings], [references[row] for row in ratings], [*ratings.values()], rating_scale
         )
+    if checks := [check for prediction in predictions if (check := prediction.get("needs_review")) is not None]:
+        report["needs_review"] = 100 * sum(checks) / len(checks)
     confidences = {
         row: confidence
         for row, prediction in enumerate(predictions)

@@ -53,10 +53,6 @@ class SummarizationJob:
         default=False,
         metadata={"help": "Generate only for blank and filler summaries. Adds final_summary and summary_generated."},
     )
-    min_confidence: float | None = field(
-        default=None,
-        metadata={"help": "From 0 to 1. Adds final_summary, which takes no generated summary that is less confident."},
-    )
     escape_formulas: bool = field(
         default=True,
         metadata={
@@ -66,11 +62,7 @@ class SummarizationJob:
 
     @property
     def writes_final_summary(self) -> bool:
-        return self.only_missing or self.min_confidence is not None
-
-    def __post_init__(self) -> None:
-        if self.min_confidence is not None and not 0 <= self.min_confidence <= 1:
-            raise UserInputError(f"--min_confidence must be between 0 and 1, got {self.min_confidence}.")
+        return self.only_missing or self.inference.min_confidence is not None
 
 
 class _InputRow(NamedTuple):
@@ -173,11 +165,6 @@ def _check_model(job: SummarizationJob, predictor: Predictor) -> None:
             f"--only_missing and --min_confidence need a model that writes summaries, but no training review of {name} "
             "had one. It predicts only ratings."
         )
-    if job.min_confidence is not None and config.confidence_weights is None:
-        raise UserInputError(
-            f"--min_confidence needs a model with a fitted confidence, but {name} has none. "
-            "Training fits one on the validation split."
-        )
 
 
 def _write_file(job: SummarizationJob, output: Path, predictor: Predictor, data: _Input) -> None:
@@ -209,20 +196,13 @@ def _predict_rows(
         """Returns the review of `row`, or for a skipped row an empty one, for which the pipeline runs no model."""
         return {**row.review, "text": ""} if job.only_missing and row.own_summary is not None else row.review
 
-    predictions = predictor.predict(
+    return predictor.predict(
         map(get_review_to_predict, rows),
         ReviewTable(data.history),
         row_count,
         balance_ratings=job.balance_ratings,
         num_return_sequences=job.num_return_sequences,
     )
-    for prediction in predictions:
-        if job.min_confidence is not None and prediction["summary"] and prediction.get("confidence") is None:
-            raise UserInputError(
-                "--min_confidence needs each summary's confidence, but the model gives none with these generation "
-                "options."
-            )
-        yield prediction
 
 
 def _create_output_rows(
@@ -250,8 +230,7 @@ def _get_added_columns(job: SummarizationJob, row: _InputRow, prediction: Predic
     if (job.num_return_sequences or 1) > 1:
         columns |= {"alternatives": [], "summary_score": None, "alternative_scores": []} | columns
     if job.writes_final_summary:
-        is_confident = (prediction.get("confidence") or 0) >= (job.min_confidence or 0)
-        is_generated = row.own_summary is None and bool(prediction["summary"]) and is_confident
+        is_generated = row.own_summary is None and bool(prediction["summary"]) and not prediction.get("needs_review")
         columns["final_summary"] = prediction["summary"] if is_generated else row.own_summary
         columns["summary_generated"] = is_generated
     return columns

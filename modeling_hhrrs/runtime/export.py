@@ -65,6 +65,7 @@ def _load_exportable_model(name: str) -> HHRRSForConditionalGeneration:
     if model.config.is_rating_only:
         raise UserInputError(f"{name} was trained without summaries, and a stock BART cannot predict ratings.")
     settings = {setting: getattr(model.config, setting) for setting in _LOGIT_SETTINGS}
+    settings["rating_prompt"] = model.get_encoder().rating_prompt is not None
     if not model.config.customer_graph:  # a processor that was created by hand can append summaries without the graph
         settings["customer_summaries"] = get_processor(model).customer_summaries
     if enabled_settings := [f"{setting}={value}" for setting, value in settings.items() if value]:
@@ -129,7 +130,7 @@ def _list_omitted_parts(model: HHRRSForConditionalGeneration) -> list[str]:
     if config.rating_task:
         parts.append("the rating head: the export predicts no rating")
     if config.consensus:
-        parts.append("the reranker and its confidence: the export writes the summaries of consensus=False")
+        parts.append("the scorer, its quotes and its confidence: the export writes the summaries of consensus=False")
     if isinstance(get_processor(model).tokenizer, BertTokenizer):
         parts.append("the spacing of summaries: the tokenizer decodes with a space around each Chinese character")
     parts.append("text cleaning: pass plain text on one line, without HTML")

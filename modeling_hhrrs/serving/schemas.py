@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
+from ..generation_options import SummaryStyle
 from ..review_cleaning import clean_id, clean_rating, clean_text, clean_time
 
 MAX_RETURN_SEQUENCES = 8
@@ -94,6 +95,12 @@ class SummarizeOptions(StrictModel):
     use_rating: bool | None = Field(
         None, description="Whether the summary must agree with the review's `rating`. By default, where the model can."
     )
+    summary_style: SummaryStyle | None = Field(
+        None, description="`quote` takes only the review's own clauses, `generate` none, and `auto` both."
+    )
+    min_confidence: float | None = Field(
+        None, ge=0, le=1, description="A less confident summary has `needs_review`. By default, the server's."
+    )
 
 
 class PredictionResponse(BaseModel):
@@ -102,9 +109,16 @@ class PredictionResponse(BaseModel):
     summary: str | None
     rating: int | None = Field(description="The predicted rating, which never depends on the review's own.")
     rating_scores: list[float] | None = Field(description="The probability of each rating, from 1.")
-    confidence: float | None = Field(description="From 0 to 1. Null where the model has no fitted confidence.")
-    rating_used: bool = Field(description="Whether the review's own rating chose the summary.")
-    alternatives: list[str] = Field(default_factory=list, description="Present with num_return_sequences > 1.")
+    confidence: float | None = Field(
+        description="The probability that the summary is true to the review and its stars. Null without the scorer."
+    )
+    needs_review: bool | None = Field(
+        description="True if no candidate reached `min_confidence`: do not publish it unread. Null if unchecked."
+    )
+    rating_used: bool = Field(description="Whether the review's own rating could change the result.")
+    alternatives: list[str] = Field(
+        default_factory=list, description="With num_return_sequences > 1: those that reach `min_confidence`."
+    )
     summary_score: float | None = Field(None, description="With `alternatives`: the scorer's value of `summary`.")
     alternative_scores: list[float | None] = Field(default_factory=list, description="Its value of each alternative.")
 

@@ -7,19 +7,16 @@ import pyarrow.compute as pc
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.scales import check_scale, infer_scale, resolve_rating_scale
 from ..data.tables import list_ids
-from ..data.trained_texts import add_trained_digests, get_trained_mask, read_trained_digests
+from ..data.trained_texts import add_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
-from ..runtime.loading import get_processor
-from ..scoring_statistics import SummaryStatistics
-from .summary_statistics import fit_summary_statistics
 
 
 def fit_to_reviews(
     model: HHRRSForConditionalGeneration, reviews: pa.Table, extra_history: pa.Table | None = None
 ) -> None:
-    """Fits the rating prior and the summary statistics, adds id embeddings, and records which reviews are read.
+    """Fits the rating prior, adds id embeddings, and records which reviews are read.
 
     Args:
         reviews: The training reviews.
@@ -28,16 +25,11 @@ def fit_to_reviews(
     config, has_summaries = model.config, bool(pc.count(reviews["summary"]).as_py())
     is_trained = config.rating_prior is not None or config.has_unrecorded_training or has_adapter(model)
     config.is_rating_only = not has_summaries and (config.is_rating_only or not is_trained)
-    config.confidence_weights = config.confidence_coverage = None  # they describe the weights before this training
     if model.is_recorded_before_adapter and _is_untrained_lora(model):
         config.has_unrecorded_training = False
     _fit_rating_prior(config, reviews)
     id_pairs = zip(list_ids(reviews, "customer"), list_ids(reviews, "product"), strict=True)
     model.add_ids({"customer_id": customer_id, "product_id": product_id} for customer_id, product_id in id_pairs)
-    if not config.summary_statistics:
-        model.set_summary_statistics(None)
-    elif has_summaries:
-        _update_summary_statistics(model, reviews.filter(pc.is_valid(reviews["summary"])))
     model.private_files = add_trained_digests(model.private_files, reviews)
     if extra_history is not None:
         model.private_files = add_trained_digests(model.private_files, extra_history)
@@ -51,22 +43,6 @@ def _is_untrained_lora(model: HHRRSForConditionalGeneration) -> bool:
     """Returns whether each LoRA matrix B of `model` still has its initial value of zero."""
     matrices = [parameter for name, parameter in model.named_parameters() if ".lora_B." in name]
     return bool(matrices) and not any(matrix.any() for matrix in matrices)
-
-
-def _update_summary_statistics(model: HHRRSForConditionalGeneration, reviews: pa.Table) -> None:
-    """Counts each review once: it adds the new `reviews` to the model's statistics, or fits them all anew."""
-    statistics, trained_digests = model.summary_statistics, read_trained_digests(model.private_files)
-    if statistics is None or statistics.is_outdated or trained_digests is None:
-        statistics = SummaryStatistics(model.config)
-    else:
-        is_counted = get_trained_mask(reviews, trained_digests)
-        # In a cumulative export, the counted reviews may have new summaries or ratings.
-        if is_counted.mean() >= 0.5 or 2 * is_counted.sum() >= int(statistics.word_counts[0]):
-            statistics = SummaryStatistics(model.config)
-        else:
-            reviews = reviews.filter(~is_counted)
-    fit_summary_statistics(statistics.cpu(), get_processor(model).tokenizer, reviews)
-    model.set_summary_statistics(statistics.to(model.device))
 
 
 def check_rating_scales(

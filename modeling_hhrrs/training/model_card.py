@@ -36,7 +36,7 @@ class TrainingSummary:
         settings: The training arguments and the model's settings.
         reviews: The training reviews, if there are any.
         metrics: The built-in validation metrics of the saved weights, or none.
-        is_adapter: Whether only an adapter is saved, whose files hold no confidence.
+        is_adapter: Whether only an adapter is saved.
     """
 
     config: HHRRSConfig
@@ -91,7 +91,6 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
         rating_scale=config.rating_scale if config.rating_task else None,
         results={result.metric_name: result.metric_value for result in eval_results},
         scored=int(metrics.get("summaries_scored") or metrics.get("ratings_scored") or 0),
-        confidence_coverage=None if summary.is_adapter else config.confidence_coverage,
         steps=summary.step_count,
         recipe=yaml.safe_dump(settings, sort_keys=False),
         data=_compute_data_statistics(summary.reviews) if summary.reviews else {},

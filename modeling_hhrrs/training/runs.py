@@ -12,13 +12,14 @@ from filelock import BaseFileLock, FileLock, Timeout
 from transformers import TrainingArguments
 
 from ..checkpoint_files import CARD_NAME, STAGING_PREFIX, create_staging_directory, has_weights
-from ..configuration_hhrrs import HHRRSConfig, get_earlier_settings
+from ..configuration_hhrrs import RERANKER_FIELDS, HHRRSConfig, get_earlier_settings
 from ..reviews import UserInputError
 
 _RECORD_NAME = "run.json"
 _MANIFEST_NAME = "manifest.json"
 _LOCK_NAME = "_train.lock"
 _LENGTH_LIMITS = ("max_review_length", "max_summary_length")  # a new run takes them from its data
+_CHANGED_DEFAULTS = ("rating_weight",)
 
 
 class RunIdentity(TypedDict):
@@ -32,11 +33,12 @@ class RunIdentity(TypedDict):
 def _read_identity(path: Path) -> RunIdentity | None:
     """Reads the identity in the record or manifest at `path`. Returns None if the file is missing or damaged.
 
-    The settings that earlier format versions had no name for are filled in.
+    The settings that earlier format versions had no name for are filled in, and those of their reranker dropped.
     """
     try:
         stored = json.loads(path.read_bytes())
         model_settings = get_earlier_settings(1) | stored["model"]
+        model_settings = {name: value for name, value in model_settings.items() if name not in RERANKER_FIELDS}
         return RunIdentity(data=stored["data"], model=model_settings, training=stored["training"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
@@ -131,7 +133,7 @@ class RunDirectory:
         if not (self.identity and self.complete_checkpoints):
             return {}
         changed_names = [name for name, value in get_earlier_settings(1).items() if value != getattr(HHRRSConfig, name)]
-        return {name: self.identity["model"][name] for name in (*changed_names, *_LENGTH_LIMITS)}
+        return {name: self.identity["model"][name] for name in (*changed_names, *_CHANGED_DEFAULTS, *_LENGTH_LIMITS)}
 
     def select_checkpoint(self, identity: RunIdentity, resume: str | Path | bool | None) -> Path | None:
         """Returns the checkpoint that `resume`, the value of `resume_from_checkpoint`, stands for.

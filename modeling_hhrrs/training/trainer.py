@@ -79,8 +79,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
     """A `Seq2SeqTrainer` that reads reviews, looks up their histories, and scales each loss term exactly.
 
     A data set is anything that `load_reviews` reads, such as a list, `Dataset` or DataFrame. Training first adds
-    embeddings for new customers and products, and fits the rating prior and the summary statistics. It ends by
-    fitting the confidence on `eval_dataset`. Evaluation always generates summaries.
+    embeddings for new customers and products, and fits the rating prior. Evaluation always generates summaries.
 
     Args:
         args: The trainer keeps a copy, so make any later change to `trainer.args`.
@@ -242,7 +241,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         trial: Trial = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
-        """Fits the model to the training reviews, trains it, and fits its confidence.
+        """Fits the model to the training reviews, and trains it.
 
         Args:
             resume_from_checkpoint: A checkpoint of the same run, or True for the last complete one, if there is one.
@@ -277,9 +276,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
             self.graphed_step = None
         if self.args.load_best_model_at_end and self.state.best_global_step not in (None, self.state.global_step):
             self.last_evaluation, self._loaded_step = None, self.state.best_global_step
-        if trial is None:
-            self._fit_confidence()
-        else:  # no final save follows a trial
+        if trial is not None:  # no final save follows a trial
             self._output_lock.release()
         return output
 
@@ -318,20 +315,6 @@ class HHRRSTrainer(Seq2SeqTrainer):
                 self.graphed_step = GraphedStep(self.model, self._compute_scaled_loss)
         if not self.is_deepspeed_enabled:
             upcast_fp16_weights(self.model)
-
-    def _fit_confidence(self) -> None:
-        model = self.hhrrs
-        is_reranked = (
-            model.config.consensus and model.summary_statistics is not None and not self.args.prediction_loss_only
-        )
-        if not is_reranked or self.eval_dataset is None or isinstance(self.eval_dataset, dict):
-            return
-        from .confidence import fit_confidence  # slow to import
-
-        if self.last_evaluation is None:
-            self.evaluate()
-        assert self.last_evaluation is not None
-        fit_confidence(model.config, self.last_evaluation)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         """Creates the optimizer of `model`, with the rates of `HHRRSTrainingArguments` for new modules and biases."""
@@ -475,7 +458,6 @@ class HHRRSTrainer(Seq2SeqTrainer):
     def get_run_identity(self) -> RunIdentity:
         """Returns the data's fingerprint and the settings, by which a resume recognizes its run."""
         model_settings = get_model_settings(self.hhrrs.config, self.processing_class)
-        del model_settings["summary_statistics"]  # no trained weight depends on it
         return RunIdentity(data=self._data_fingerprint, model=model_settings, training=get_training_settings(self.args))
 
     @cached_property

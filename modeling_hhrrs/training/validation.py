@@ -107,15 +107,12 @@ def predict_batch(
     if generation_options is not None:
         if generation_options.get("use_rating"):
             raise UserInputError("HHRRSTrainer supports only use_rating=False, got True. Use hhrrs evaluate.")
-        generated = model.generate(encoder_outputs=outputs.encoder_outputs, return_features=True, **generation_options)
-        token_ids = generated.output
+        token_ids = model.generate(encoder_outputs=outputs.encoder_outputs, **generation_options)
         if not isinstance(token_ids, Tensor):
             raise UserInputError("HHRRSTrainer supports only return_dict_in_generate=False, got True.")
         if (sequence_count := len(token_ids) // len(inputs["labels"])) != 1:
             raise UserInputError(f"HHRRSTrainer supports only num_return_sequences=1, got {sequence_count}.")
         results["token_ids"] = token_ids
-        if generated.features is not None:
-            results["summary_features"] = generated.features
     return results
 
 

@@ -35,9 +35,9 @@ class CustomModel(HHRRSForConditionalGeneration):
 
 @pytest.fixture(scope="module")
 def source(bart, data, tmp_path_factory):
-    """A trained model that reads no history, and has a rating head, a reranker and private files."""
+    """A trained model that reads no history, and has a rating head, the scorer and private files."""
     directory = tmp_path_factory.mktemp("export") / "source"
-    flags = f"--recipe bart-senti --consensus --summary_statistics --max_review_length {MAX_REVIEW_LENGTH}"
+    flags = f"--recipe bart-senti --consensus --copy_head --max_review_length {MAX_REVIEW_LENGTH}"
     flags += " --num_train_epochs 12 --learning_rate 5e-3 --bf16 false --save_strategy no"
     assert main(["train", str(data), "--output_dir", str(directory), "--model_name_or_path", bart, *flags.split()]) == 0
     return directory
@@ -101,7 +101,7 @@ def test_the_documented_examples_print_the_summary_of_the_model(source, exported
     ("recipe", "settings", "expected_parts"),
     [
         ("bart", {}, ["text cleaning"]),
-        ("bart", {"consensus": True}, ["the reranker and its confidence", "text cleaning"]),
+        ("bart", {"consensus": True}, ["the scorer, its quotes and its confidence", "text cleaning"]),
         ("bart-senti", {}, ["the rating head", "text cleaning"]),
         ("dualview", {}, ["the rating head", "text cleaning"]),
         ("hssc", {}, ["the rating head", "text cleaning"]),
@@ -120,7 +120,7 @@ def assert_refused(cli, directory, expected_message):
     assert not list(output_directory.glob("*"))
 
 
-@pytest.mark.parametrize("setting", ["customer_graph", "product_graph", "sentiment_gate"])
+@pytest.mark.parametrize("setting", ["customer_graph", "product_graph", "sentiment_gate", "rating_prompt"])
 def test_a_setting_that_changes_the_logits_is_refused_by_name(cli, bart, tmp_path, setting):
     create_model(bart, "bart-senti", **{setting: True}).save_pretrained(tmp_path / "model")
     assert_refused(cli, tmp_path / "model", f"has {setting}=True, so")

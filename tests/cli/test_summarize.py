@@ -10,7 +10,14 @@ from support.mock_pipeline import MockPipeline, install_mock_pipeline
 from modeling_hhrrs import load_reviews
 from modeling_hhrrs.data.reading import Reader
 
-PREDICTION_COLUMNS = {"predicted_summary", "predicted_rating", "rating_scores", "summary_confidence", "rating_used"}
+PREDICTION_COLUMNS = {
+    "predicted_summary",
+    "predicted_rating",
+    "rating_scores",
+    "summary_confidence",
+    "needs_review",
+    "rating_used",
+}
 SHOP_ROWS = [
     {"text": "first 90", "title": " Good &amp; cheap", "rating": 5},
     {"text": "second 90", "title": "", "rating": 1},
@@ -195,13 +202,15 @@ def test_a_missing_product_column_is_reported(summarize, mock_pipeline):
     assert "is read as product_id" not in summarize([{"text": "a", "sku": "p0-1"}]).err
 
 
-def test_min_confidence_is_refused_for_a_model_without_a_confidence(summarize, monkeypatch):
-    install_mock_pipeline(monkeypatch, has_confidence=False)
-    assert "--min_confidence needs a model" in summarize(SHOP_ROWS, "--min_confidence", 0.5, fails=True).err
+def test_min_confidence_is_refused_without_the_scorer(summarize):
+    flags = ["--min_confidence", 0.5, "--consensus", "false"]
+    assert "min_confidence=0.5 needs the scorer" in summarize(SHOP_ROWS, *flags, fails=True).err
 
 
-def test_min_confidence_is_refused_for_a_summary_without_a_confidence(summarize, mock_pipeline):
-    assert "--min_confidence needs each" in summarize([{"text": "a"}], "--min_confidence", 0.5, fails=True).err
+def test_a_summary_that_needs_review_is_not_final_by_default(summarize):
+    (row,) = summarize([{"text": "good" + " amp" * 50}], "--only_missing", "--summary_style", "quote").rows
+    assert row["predicted_summary"].startswith("Good amp")
+    assert (row["needs_review"], row["final_summary"], row["summary_generated"]) == (True, None, False)
 
 
 def test_an_input_column_with_the_name_of_an_added_one_is_renamed(summarize, mock_pipeline):

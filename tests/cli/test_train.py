@@ -88,7 +88,7 @@ def test_the_command_line_overrides_a_recipe(tmp_path):
 
 
 def test_no_recipe_of_the_paper_freezes_the_encoder(tmp_path):
-    for name in list_recipes().keys() - {"rouge"}:
+    for name in list_recipes():
         job = parse_job(["a.csv", "--output_dir", str(tmp_path), "--recipe", name])
         assert job.training_arguments.frozen_encoder_share == 0
 

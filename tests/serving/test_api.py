@@ -14,7 +14,8 @@ REVIEW = {"customer_id": "shop/ann", "product_id": "amp", "text": "superb amp", 
 
 
 def approximate_prediction(prediction):
-    return prediction | {name: pytest.approx(prediction[name], abs=1e-4) for name in ("rating_scores", "confidence")}
+    names = prediction.keys() & {"rating_scores", "confidence", "summary_score", "alternative_scores"}
+    return prediction | {name: pytest.approx(prediction[name], abs=1e-4) for name in names}
 
 
 @pytest.fixture
@@ -54,6 +55,17 @@ def test_query_parameters_reach_the_pipeline(client, pipeline):
     review = {"text": "good amp", "rating": 1}
     (expected,) = pipeline(review, num_return_sequences=3, use_rating=False)
     assert client.summarize(review, "?num_return_sequences=3&use_rating=false").body == approximate_prediction(expected)
+
+
+def test_a_request_overrides_the_servers_style_and_threshold(trained):
+    with serve_in_thread(create_pipeline(trained, min_confidence=1, summary_style="quote")) as client:
+        queries = "", "?min_confidence=0", "?summary_style=generate"
+        strict, lenient, generated = (client.summarize("superb amp pick.", query).body for query in queries)
+        assert [client.summarize("amp", query).status for query in ("?min_confidence=2", "?summary_style=x")] == [
+            422
+        ] * 2
+    assert (strict["needs_review"], lenient["needs_review"]) == (True, False)
+    assert strict["summary"] == "Superb amp pick" != generated["summary"]
 
 
 @pytest.mark.parametrize("server_default", [None, False])

@@ -224,6 +224,15 @@ def test_stars_are_sent_and_confidence_and_suggestions_are_shown(page):
 
 
 @pytest.mark.browser
+def test_a_title_that_needs_review_is_marked(page):
+    routes = hold_requests(page, "**/page/preview")
+    page.get_by_label("Customer's stars").select_option("2")
+    wait_for_routes(page, routes, 1)
+    respond_with_title(routes[0], "Poor", confidence=0.42, needs_review=True)
+    expect(page.locator("#title-note")).to_contain_text("Needs review")
+
+
+@pytest.mark.browser
 def test_empty_review_shows_one_message(page):
     page.get_by_label("Review", exact=True).fill("")
     expect(page.get_by_role("status")).to_have_text("Type a review first.")

@@ -57,6 +57,6 @@ def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, star
     assert deleted_counts == [1, 0]  # the updated server has the posted review, and not the erased customer
     for row in map(json.loads, (tmp_path / "titles.jsonl").read_text().splitlines()):
         if row["Buyer"] == "bob":
-            assert row["final_summary"] == (row["predicted_summary"] if row["summary_confidence"] >= 0.15 else None)
+            assert row["final_summary"] == (None if row["needs_review"] else row["predicted_summary"])
         else:
             assert row["final_summary"] == row["Heading"]

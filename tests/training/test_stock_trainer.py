@@ -14,7 +14,6 @@ TRAINING_REVIEWS = generate_reviews(16, seed=1)
 @pytest.fixture(scope="module")
 def fine_tuned(trained, tmp_path_factory):
     directory, model = tmp_path_factory.mktemp("stock"), load_model(trained)
-    model.config.confidence_weights = [0.0] * 9
     model.processor.history = ReviewTable(TRAINING_REVIEWS)
     args = Seq2SeqTrainingArguments(str(directory), remove_unused_columns=False, max_steps=1, use_cpu=True)
     trainer = Seq2SeqTrainer(model, args, train_dataset=TRAINING_REVIEWS, data_collator=model.processor)
@@ -23,10 +22,10 @@ def fine_tuned(trained, tmp_path_factory):
     return directory
 
 
-def test_no_statistics_confidence_or_prior_remain(fine_tuned):
+def test_the_scorer_remains_and_the_rating_prior_does_not(fine_tuned):
     summarize = HHRRSPipeline(load_model(fine_tuned))
     (prediction,) = summarize({"text": "good amp", "rating": 5})
-    assert prediction["confidence"] is None and not prediction["rating_used"]
+    assert prediction["confidence"] is not None and prediction["rating_used"]
     with pytest.raises(UserInputError, match="balance_ratings=True needs"):
         summarize("good amp", balance_ratings=True)
 
@@ -45,12 +44,12 @@ def test_a_pass_that_cannot_train_discards_nothing(trained):
     model(**inputs)
     with torch.no_grad():
         model.train()(**inputs)
-    assert model.eval().summary_statistics is not None and not model.config.has_unrecorded_training
+    assert model.config.rating_prior is not None and not model.config.has_unrecorded_training
 
 
 def test_a_loop_in_evaluation_mode_discards_the_fitted_state_too(trained):
     model = load_model(trained)
     loss = model(**model.processor({"text": "good amp", "summary": "good"})).loss
-    assert model.summary_statistics is not None
+    assert model.config.rating_prior is not None
     loss.backward()
-    assert model.summary_statistics is None and model.config.has_unrecorded_training
+    assert model.config.rating_prior is None and model.config.has_unrecorded_training

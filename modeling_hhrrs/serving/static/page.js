@@ -116,6 +116,7 @@ function setStatus(message, { isStale, isError = false }) {
 
 function describeTitle(prediction) {
   const sentences = [];
+  if (prediction.needs_review) sentences.push("Needs review: no candidate passed the check, so do not publish it unread.");
   if (prediction.confidence !== null) sentences.push(`Confidence ${formatPercent(prediction.confidence)}.`);
   if (prediction.rating_used) sentences.push("Chosen to agree with the customer's stars.");
   else if (getElement("rating").value) sentences.push("This model does not use the customer's stars.");
