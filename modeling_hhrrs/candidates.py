@@ -16,6 +16,7 @@ _QUOTE_COUNTS = {"auto": 1, "quote": 3, "generate": 0}
 _FALLBACK_COUNT = 3
 # Only this many of a review's quotes are tokenised, to find those that fit `min_length` and `max_length`.
 _TOKENIZED_QUOTE_COUNT = 8
+_TRUNCATION_MARGIN = 4
 
 
 class CandidatePool(NamedTuple):
@@ -33,14 +34,15 @@ def create_pool(
     all_quotes = _list_quotes(processor, review, options) if quote_count else []
     quotes, fallbacks = all_quotes[:quote_count], all_quotes[quote_count:]
     quoted_words = [quote.words for quote in quotes]
-    generated = [item for item in _list_generated(processor, sequences) if item.words not in quoted_words]
+    generated = _list_generated(processor, sequences, options["max_length"])
+    generated = [candidate for candidate in generated if candidate.words not in quoted_words]
     candidates = [*generated[: max(options.get("num_beams", 1) - len(quotes), 1)], *quotes]
     return CandidatePool(
         candidates or [_create_truncated_quote(processor, review, options)], fallbacks[:_FALLBACK_COUNT]
     )
 
 
-def _list_generated(processor: HHRRSProcessor, sequences: list[list[int]]) -> list[Candidate]:
+def _list_generated(processor: HHRRSProcessor, sequences: list[list[int]], max_length: int) -> list[Candidate]:
     """Lists those of `sequences`, which are padded and best first, that differ in their words."""
     if not sequences:
         return []
@@ -50,7 +52,7 @@ def _list_generated(processor: HHRRSProcessor, sequences: list[list[int]]) -> li
         while token_ids and token_ids[-1] == pad_token_id:
             token_ids.pop()
         if token_ids:  # otherwise the slot is empty
-            candidate = Candidate(text, token_ids)
+            candidate = Candidate(text, token_ids, is_truncated=len(token_ids) >= max_length)
             candidates.setdefault(tuple(candidate.words), candidate)
     return list(candidates.values())
 
@@ -63,11 +65,11 @@ def _list_quotes(processor: HHRRSProcessor, review: ReviewContext, options: Opti
     }
     ranked_words = sorted(quotes, key=lambda words: -estimate_copy_f1(review, words))
     ranked = [quotes[words] for words in ranked_words[:_TOKENIZED_QUOTE_COUNT]]
+    # With a margin, so that a quote that is too long stays too long when the tokenizer cuts it at a character.
+    rows = tokenize_texts(tokenizer, [quote.text for quote in ranked], max_length + _TRUNCATION_MARGIN)
     candidates = [
         Candidate(quote.text, [options["decoder_start_token_id"], *array(TOKEN_DTYPE.char, token_ids)], quote)
-        for quote, token_ids in zip(
-            ranked, tokenize_texts(tokenizer, [quote.text for quote in ranked], max_length), strict=True
-        )
+        for quote, token_ids in zip(ranked, rows, strict=True)
     ]
     return [
         candidate

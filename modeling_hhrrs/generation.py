@@ -36,6 +36,8 @@ _STOCK_ARGUMENT_NAMES = list(inspect.signature(GenerationMixin.generate).paramet
 _SEARCH_FIELDS = (*MEMORY_FIELDS, "node_memory", "node_mask", "summaries", "sentiment")
 # What a batch of the processor holds for the loss alone.
 _LOSS_INPUTS = ("labels", "copy_mask", "target_capacity", "missing_history")
+# What transformers' loop takes where the generation config has no `max_length`.
+_STOCK_MAX_LENGTH = 21
 # A graph attends to its whole cache at each step, which pays only for short summaries.
 _MAX_GRAPH_CACHE_SIZE = 1024
 
@@ -194,7 +196,9 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
             token_ids, scores = (results[name][:, : settings.num_return_sequences] for name in ("token_ids", "scores"))
             return GeneratedSummaries(_remove_padding_columns(token_ids.flatten(0, 1), settings.pad_token_id), scores)
 
-        selection = self._select_summaries(encoded, rating_labels, exclude_quotes(options), settings, stock_generate)
+        token_options = {name: getattr(self.config, name) for name in ("decoder_start_token_id", "pad_token_id")}
+        options = {"max_length": _STOCK_MAX_LENGTH, **token_options, **exclude_quotes(options)}
+        selection = self._select_summaries(encoded, rating_labels, options, settings, stock_generate)
         token_ids = selection.token_ids.to(encoded.memory_mask.device)
         output = create_beam_output(self, token_ids, encoded, options) if returns_dict else token_ids
         return GeneratedSummaries(output, selection.scores, selection.confidences)

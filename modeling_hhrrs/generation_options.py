@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -70,8 +71,8 @@ def _validate_options(options: Options, config: PreTrainedConfig) -> None:
         "min_confidence": (0, 1),
     }
     for name, (low, high) in limits.items():
-        if name in options and not low <= options[name] <= high:
-            raise UserInputError(f"{name} must be between {low} and {high}, got {options[name]}.")
+        if name in options and not (isinstance(options[name], Real) and low <= options[name] <= high):
+            raise UserInputError(f"{name} must be between {low} and {high}, got {options[name]!r}.")
     if not isinstance(options["consensus"], bool):
         raise UserInputError(f"consensus must be true or false, got {options['consensus']!r}.")
     beam_count, return_count = options.get("num_beams", 1), options.get("num_return_sequences", 1)

@@ -29,8 +29,8 @@ class LossInputs:
         smoothing: The label smoothing factor.
         rating_logits: (batch, rating scale), or None without the rating task.
         summary_view_logits: (batch, rating scale), from the decoder's states under `dual_view`, and otherwise None.
-        summary_rating_logits: (batch, rating scale), the rating head's for each summary alone under `summary_rating`
-            in training, and otherwise None.
+        summary_rating_logits: (batch, rating scale), the rating head's for each summary alone under `summary_rating`,
+            and otherwise None.
     """
 
     batch: Mapping[str, Tensor]
@@ -145,10 +145,19 @@ def compute_generation_loss(inputs: LossInputs) -> Tensor:
     token_losses = nn.functional.cross_entropy(
         inputs.logits.float(), labels, reduction="none", label_smoothing=inputs.smoothing
     )
-    losses = inputs.layout.unpack(token_losses).sum(-1)
-    if inputs.summary_rating_logits is None:
-        return losses
-    return losses * _compute_summary_weights(inputs.summary_rating_logits, inputs.batch["rating_labels"])
+    return inputs.layout.unpack(token_losses).sum(-1)
+
+
+def get_generation_term(is_training: bool) -> LossTerm:
+    """Returns the generation term. Where `is_training`, a summary that contradicts its rating has less weight."""
+
+    def compute_sums(inputs: LossInputs) -> Tensor:
+        losses = compute_generation_loss(inputs)
+        if not is_training or inputs.summary_rating_logits is None:
+            return losses
+        return losses * _compute_summary_weights(inputs.summary_rating_logits, inputs.batch["rating_labels"])
+
+    return LossTerm(1.0, compute_sums, count_label_tokens)
 
 
 def _compute_summary_weights(summary_rating_logits: Tensor, rating_labels: Tensor) -> Tensor:
@@ -170,13 +179,13 @@ def get_rating_term(config: HHRRSConfig, ordinal_weight: float) -> LossTerm:
     return LossTerm(config.rating_weight, compute_sums, count_rating_labels)
 
 
-def get_summary_rating_term(config: HHRRSConfig, is_training: bool) -> LossTerm:
-    """Returns the term by which the rating head learns to rate a summary alone. It has targets only in training."""
+def get_summary_rating_term(config: HHRRSConfig, ordinal_weight: float) -> LossTerm:
+    """Returns the term by which the rating head learns to rate a summary alone."""
 
     def compute_sums(inputs: LossInputs) -> Tensor:
-        return compute_rating_loss(inputs, inputs.summary_rating_logits, config.ordinal_weight)
+        return compute_rating_loss(inputs, inputs.summary_rating_logits, ordinal_weight)
 
-    return LossTerm(config.rating_weight, compute_sums, count_rated_summaries if is_training else _count_nothing)
+    return LossTerm(config.rating_weight, compute_sums, count_rated_summaries)
 
 
 def _compute_copy_loss(inputs: LossInputs) -> Tensor:

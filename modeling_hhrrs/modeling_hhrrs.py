@@ -31,10 +31,9 @@ from .losses import (
     COPY_TERM,
     LossInputs,
     LossTerm,
-    compute_generation_loss,
     compute_loss_sums,
-    count_label_tokens,
     get_contrastive_term,
+    get_generation_term,
     get_rating_term,
     get_summary_rating_term,
 )
@@ -152,12 +151,12 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         """
         ordinal_weight = self.config.ordinal_weight if self.training else 0
         terms = {
-            "generation": LossTerm(1.0, compute_generation_loss, count_label_tokens),
+            "generation": get_generation_term(self.training),
             "rating": get_rating_term(self.config, ordinal_weight),
             "contrastive": get_contrastive_term(self.config, self.training),
         }
         if self._trains_summary_rating:
-            terms["summary_rating"] = get_summary_rating_term(self.config, self.training)
+            terms["summary_rating"] = get_summary_rating_term(self.config, ordinal_weight)
         if self.config.copy_head:
             terms["copy"] = COPY_TERM
         if self.config.dual_view:
@@ -350,7 +349,7 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
             summary = SummaryStates(decoded.layout.unpack(decoded.states), batch["labels"] != IGNORE_INDEX)
             summary_view_logits = self.summary_view(encoded, summary)
         summary_rating_logits = None
-        if self.training and self._trains_summary_rating and "rating_labels" in batch:
+        if self._trains_summary_rating and "rating_labels" in batch:
             summary_ids = batch["labels"].masked_fill(batch["labels"] == IGNORE_INDEX, self.config.pad_token_id)
             summary_rating_logits = self.get_encoder()(**create_text_inputs(self.config, summary_ids)).rating_logits
         inputs = LossInputs(

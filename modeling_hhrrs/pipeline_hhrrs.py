@@ -17,7 +17,7 @@ from .backbone_packing import ModelInputs, plan_packing
 from .configuration_hhrrs import TASK, HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
 from .generation import PredictionMixin, check_adapter_type
-from .generation_options import DEFAULT_MIN_CONFIDENCE, Options, exclude_quotes, resolve_options
+from .generation_options import DEFAULT_MIN_CONFIDENCE, Options, resolve_options
 from .history_timelines import HistorySource
 from .layers import IGNORE_INDEX
 from .processing_hhrrs import HHRRSProcessor, RawReview, convert_to_rows
@@ -97,7 +97,8 @@ class HHRRSPipeline(Pipeline):
         super().__init__(model, **kwargs)
         if self.processor is None:
             raise UserInputError("The model has no processor: pass processor=, or load a complete checkpoint.")
-        self.model.processor = self.processor  # the model attaches its history selector, and its scorer reads text
+        self.processor.attach_selector(self.model.create_history_selector())
+        self.model.processor = self.processor  # the scorer reads text
         if int8:
             self.model.to_int8()
         if history is not None:
@@ -117,7 +118,6 @@ class HHRRSPipeline(Pipeline):
     def _resolve_options(self, arguments: Options) -> Options:
         """Resolves the options of a call with `arguments`, where `use_rating` is always set."""
         options = resolve_options(self.model, arguments.get("generation_config"), {**self._forward_params, **arguments})
-        exclude_quotes(options)  # refuses a constraint that a quote cannot meet
         use_rating = self.model.resolve_use_rating(options.get("use_rating"), options)
         return options | {"use_rating": use_rating and not self.model.config.is_rating_only}
 

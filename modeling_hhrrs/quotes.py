@@ -22,6 +22,7 @@ _SENTENCE_END = re.compile(
     r"|[!?]+[\"”)]*\s*|[。！？।]+\s*"
 )
 _CLAUSE_SEPARATOR = re.compile(r"[,;:]\s+|\s[-–]+\s|(?:—|--|…|\.{2,})\s*|[，；：]")
+_BULLET = re.compile(r"^[-–—*•]+(?!\d)\s*")  # not a minus sign
 _TRAILING_PUNCTUATION = " .,;:-–—…。，；：।"
 _REPEATED_EXCLAMATION = re.compile(r"([!！])[!！]+$")
 
@@ -73,7 +74,7 @@ def _list_clause_runs(sentence: str) -> list[Quote]:
 
 def format_quote(text: str) -> str:
     """Gives `text` the form of a summary. A word with a capital inside, such as "iPad", keeps its spelling."""
-    text = _REPEATED_EXCLAMATION.sub(r"\1", text.lstrip(" -–—*•").rstrip(_TRAILING_PUNCTUATION))
+    text = _REPEATED_EXCLAMATION.sub(r"\1", _BULLET.sub("", text.strip()).rstrip(_TRAILING_PUNCTUATION))
     return text[:1].upper() + text[1:] if text.partition(" ")[0].islower() else text
 
 

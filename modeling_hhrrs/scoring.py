@@ -1,10 +1,10 @@
 """The scorer, which checks each candidate for a summary against its review. docs/model.md describes it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .scoring_features import compute_features
+from .scoring_features import add_rating_features, compute_features
 from .scoring_inputs import Candidate, ReviewContext
 from .scoring_weights import WEIGHTS, WEIGHTS_WITHOUT_RATINGS
 
@@ -35,14 +35,20 @@ class SummaryScorer:
             if candidate.is_truncated or not candidate.words:
                 scores.append(Score(-_WRONG_COST, confidence=0.0))
                 continue
-            features = compute_features(review, candidate, candidates) | {"intercept": 1.0}
-            true_logit, publishable_logit, relative_rouge = (
-                sum(features[name] * row[column] for name, row in weights.items()) for column in range(3)
-            )
-            confidence = _sigmoid(true_logit)
+            features = compute_features(review, candidate, candidates)
+            true_logit, publishable_logit, relative_rouge = _apply_weights(weights, features)
+            # The stars can disagree with the text. A summary that agrees with them alone then reverses the review.
+            text_features = add_rating_features(features, candidate, review.predicted_probabilities)
+            confidence = _sigmoid(min(true_logit, _apply_weights(weights, text_features)[0]))
             value = _sigmoid(publishable_logit) - _WRONG_COST * (1 - confidence) + _ROUGE_WEIGHT * relative_rouge
             scores.append(Score(value, confidence))
         return scores
+
+
+def _apply_weights(weights: Mapping[str, Sequence[float]], features: Mapping[str, float]) -> list[float]:
+    """Computes the output of each linear model, which is a column of `weights`."""
+    values = {**features, "intercept": 1.0}
+    return [sum(values[name] * row[column] for name, row in weights.items()) for column in range(3)]
 
 
 def _sigmoid(logit: float) -> float:

@@ -26,9 +26,16 @@ def compute_features(
     """
     features = _compute_support_features(review, candidate) | _compute_form_features(candidate)
     features["consensus"] = _compute_consensus(candidate, candidates)
-    if candidate.rating_probabilities is None or review.rating_probabilities is None:
+    return add_rating_features(features, candidate, review.rating_probabilities)
+
+
+def add_rating_features(
+    features: dict[str, float], candidate: Candidate, rating_probabilities: Sequence[float] | None
+) -> dict[str, float]:
+    """Returns the `features` of `candidate` for a review with `rating_probabilities`."""
+    if candidate.rating_probabilities is None or rating_probabilities is None:
         return features
-    features |= _compute_rating_features(candidate.rating_probabilities, review.rating_probabilities)
+    features = features | _compute_rating_features(candidate.rating_probabilities, rating_probabilities)
     # A verbatim candidate can hardly be wrong in any other way than against the rating, and new words often are.
     features["verbatim_agreement"] = features["is_verbatim"] * features["log_agreement"]
     features["novel_agreement"] = features["novel_fraction"] * features["log_agreement"]

@@ -12,6 +12,8 @@ from .reviews import Item
 # Words that share this many first letters count as forms of one word.
 _STEM_LENGTH = 5
 _MIN_STEM_LENGTH = 4
+# What this many of a customer's earlier summaries have is their habit. Two can be a coincidence of two products.
+_MIN_HABIT_COUNT = 3
 
 
 def split_words(text: str) -> list[str]:
@@ -20,9 +22,9 @@ def split_words(text: str) -> list[str]:
 
 
 def _find_shared_items(groups: Iterable[Iterable[Item]]) -> set[Item]:
-    """Finds the items that are in more than one of `groups`."""
+    """Finds the items that are in at least `_MIN_HABIT_COUNT` of `groups`."""
     counts = Counter(item for group in groups for item in set(group))
-    return {item for item, count in counts.items() if count > 1}
+    return {item for item, count in counts.items() if count >= _MIN_HABIT_COUNT}
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Candidate:
     Args:
         token_ids: From the decoder's start token to the end token.
         quote: None for a generated summary.
-        is_truncated: Whether it is only the start of a review that has no quote within `max_length`.
+        is_truncated: Whether `max_length` has cut it, so that it may have lost a qualifier.
         rating_probabilities: The rating head's, for this text alone.
     """
 

@@ -25,7 +25,9 @@ def compute_token_bias(
     # A word's tokens differ at the start of a summary, inside it, and in title case.
     texts = {word: f"{word.capitalize()} {word} {word.capitalize()}" for words in top_words for word, _ in words}
     texts |= {mark: mark for mark in _PUNCTUATION}
-    encoding = tokenizer(list(texts.values()), add_special_tokens=False, return_attention_mask=False)
+    encoding = tokenizer(
+        list(texts.values()), add_special_tokens=False, split_special_tokens=True, return_attention_mask=False
+    )
     ids_by_word = dict(zip(texts, encoding["input_ids"], strict=True))
     neutral_ids = [tokenizer.bos_token_id, tokenizer.eos_token_id]
     neutral_ids += [token_id for mark in _PUNCTUATION for token_id in ids_by_word[mark]]

@@ -116,7 +116,7 @@ def test_a_trained_model_reloads_and_writes_the_words_of_its_summaries(backbone,
     tokenizer = summarize.processor.tokenizer
     assert summarize.model.config.bos_token_id == tokenizer.bos_token_id == tokenizer("amp")["input_ids"][0]
     assert isinstance(tokenizer, MBart50Tokenizer) == (tokenizer.bos_token == "de_DE")
-    assert summarize("good amp case.", summary_style="quote")[0]["summary"].lower() == "good amp case"
+    assert summarize("5 good amp case.", summary_style="quote")[0]["summary"] == "5 good amp case"
     for prediction in summarize(generate_reviews(8, seed=1), summary_style="generate"):
         assert prediction["summary"].split()[0] in MOODS
 

@@ -310,7 +310,8 @@ def test_an_added_loss_term_is_exact_under_gradient_accumulation(bart, penalized
 
 def test_an_added_loss_term_is_logged_by_name(penalized_trainer):
     log = penalized_trainer.state.log_history[0]
-    expected = log["generation_loss"] + log["rating_loss"] + 0.1 * log["negative_entropy_loss"]
+    expected = log["generation_loss"] + 0.2 * (log["rating_loss"] + log["summary_rating_loss"]) + log["copy_loss"]
+    expected += 0.1 * log["negative_entropy_loss"]
     assert log["negative_entropy_loss"] < -1 and log["loss"] == pytest.approx(expected, abs=1e-3)
 
 

@@ -59,11 +59,12 @@ def test_loss_is_the_weighted_sum_of_its_terms(bart):
     rating = torch.nn.functional.cross_entropy(output.rating_logits, inputs["rating_labels"])
     contrastive = output.loss_sums[:, 2].sum() / output.loss_counts[:, 2].sum()
     assert contrastive > 0.05, "the temperature must leave a loss to minimise"
+    summary_rating = output.loss_sums[2:, 3].mean()  # of the reviews that have both targets
     copy_losses = torch.nn.functional.binary_cross_entropy_with_logits(
         output.encoder_outputs.copy_logits, inputs["copy_mask"].float(), reduction="none"
     )
     copy = ((copy_losses * inputs["review_mask"]).sum(1) / inputs["review_mask"].sum(1))[1:].mean()
-    torch.testing.assert_close(output.loss, generation + 0.2 * rating + 0.1 * contrastive + copy)
+    torch.testing.assert_close(output.loss, generation + 0.2 * (rating + summary_rating) + 0.1 * contrastive + copy)
     torch.testing.assert_close(model(**inputs, return_logits=False).loss, output.loss)
 
 

@@ -18,6 +18,7 @@ def list_texts(text, **arguments):
         ("Good value? Hardly.", ["Hardly"]),
         ("Best stay in St. Louis at $99.50 a night.", ["Best stay in St. Louis at $99.50 a night"]),
         ("Too oily.And it smells", ["Too oily", "And it smells"]),
+        ("- warm. -10 degrees was fine", ["Warm", "-10 degrees was fine"]),
         ("iPad fits well.", ["iPad fits well"]),
         ("Pros: Quiet room Cons: No lift", ["Quiet room", "No lift"]),
         ('The ad says "Never leaks. Lasts for years" but no.', []),

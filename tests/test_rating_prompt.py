@@ -63,6 +63,13 @@ def test_the_summary_rating_term_is_the_rating_loss_of_the_summary_as_a_review(b
     torch.testing.assert_close(with_summary[names.index("summary_rating")], as_review[names.index("rating")])
 
 
+def test_the_counts_of_the_loss_terms_do_not_depend_on_the_mode(bart):
+    """The trainer counts a step's targets before it switches to training mode."""
+    model = create_model(bart)
+    inputs = model.processor(generate_reviews(4))
+    assert torch.equal(model.eval().count_loss_terms(inputs), model.train().count_loss_terms(inputs))
+
+
 def test_the_copy_mask_marks_the_summarys_words_in_any_case(bart):
     processor = create_model(bart).processor
     batch = processor({"text": "good cable strap amp", "summary": "AMP Cable"})

@@ -1,6 +1,7 @@
 """The scorer's judgement of candidates whose ratings are written out, and the origin of its weights."""
 
 import runpy
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -59,6 +60,12 @@ def test_a_whole_sentence_against_the_stars_fails_the_check():
     assert not is_passed(review, create_candidate(text, PRAISE, Quote(text, True, True)))
 
 
+def test_no_summary_passes_where_the_stars_contradict_the_text():
+    review = replace(create_review("Not waterproof.", 5), predicted_probabilities=BLAME)
+    assert not is_passed(review, create_candidate("Waterproof", PRAISE))
+    assert not is_passed(review, create_candidate("Not waterproof", BLAME))
+
+
 def test_a_history_does_not_lend_its_sentiment():
     review = create_review("I love it!", 5, ["HATE this book!!!"] * 3)
     assert not is_passed(review, create_candidate("HATE this book!!!", BLAME))
@@ -86,8 +93,8 @@ def test_a_summary_without_words_has_no_confidence():
     [
         ("FITS, disappointing", [], 0),
         ("Does not fit", [], 2 / 3),  # "nothing" is no form of "not"
-        ("Verdict: fit", ["Verdict: good"], 1 / 2),
-        ("Verdict: fit", ["Verdict: good", "Verdict: poor"], 0),
+        ("Verdict: fit", ["Verdict: good", "Verdict: poor"], 1 / 2),
+        ("Verdict: fit", ["Verdict: good", "Verdict: poor", "VERDICT: fine"], 0),
     ],
 )
 def test_novel_words_are_those_that_neither_the_review_nor_a_habit_has(summary, earlier_summaries, expected):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.factories import create_model, create_randomized_model, create_trainer, generate_reviews
-from transformers import LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList
 
 from modeling_hhrrs import (
     HHRRSForConditionalGeneration,
@@ -70,7 +70,7 @@ def test_further_quotes_are_read_only_where_no_candidate_passes(bart):
 @pytest.mark.parametrize(("style", "expected"), [("auto", {True, False}), ("quote", {True}), ("generate", {False})])
 def test_summary_style_selects_the_kinds_of_candidate(bart, style, expected):
     summarize, scorer = create_pipeline(bart)
-    summarize(SENTENCES, summary_style=style)
+    summarize(SENTENCES, summary_style=style, use_rating=True, batch_size=2, return_attention=True)
     assert {candidate.quote is not None for candidate in scorer.candidates} == expected
 
 
@@ -88,6 +88,26 @@ def test_a_review_without_a_quote_needs_review_in_the_style_quote(trained):
     assert prediction["needs_review"] and prediction["summary"].startswith("Good amp amp")
 
 
+def test_a_generated_summary_that_is_cut_at_max_length_needs_review(bart):
+    (prediction,) = HHRRSPipeline(create_model(bart).eval())(
+        "amp", summary_style="generate", min_length=5, max_length=5
+    )
+    assert (prediction["confidence"], prediction["needs_review"]) == (0, True)
+
+
+@pytest.mark.parametrize("max_length", range(4, 12))
+def test_no_quote_is_cut_inside_its_characters(bart, max_length):
+    summarize, scorer = create_pipeline(bart)
+    summarize("房间不干净", summary_style="quote", max_length=max_length)
+    assert [candidate.is_truncated for candidate in scorer.candidates] == [True]
+
+
+def test_a_generation_config_without_lengths_or_special_tokens_works(bart):
+    model = create_model(bart).eval()
+    model.generation_config = GenerationConfig(bos_token_id=model.config.decoder_start_token_id)
+    assert len(model.generate(**model.processor(["good amp.", "poor case."]))) == 2
+
+
 def test_no_quote_evades_a_constraint_on_the_search(bart):
     summarize, scorer = create_pipeline(bart)
     summarize(SENTENCES, bad_words_ids=[[10]])
@@ -101,6 +121,7 @@ def test_no_quote_evades_a_constraint_on_the_search(bart):
     [
         ({"summary_style": "short"}, "summary_style must be one of auto, quote, generate, got 'short'"),
         ({"min_confidence": 85}, "min_confidence must be between 0 and 1, got 85"),
+        ({"min_confidence": "0.9"}, "min_confidence must be between 0 and 1, got '0.9'"),
         ({"min_confidence": float("nan")}, "min_confidence must be between 0 and 1, got nan"),
         ({"min_confidence": 0.5, "consensus": False}, "min_confidence=0.5 needs the scorer"),
         ({"summary_style": "quote", "do_sample": True}, "summary_style=quote needs the scorer"),

@@ -15,7 +15,7 @@ def test_each_text_is_tokenized_once_in_a_run(bart, tmp_path, monkeypatch):
 
     monkeypatch.setattr("modeling_hhrrs.processing_hhrrs.tokenize_texts", record_texts)
     create_trainer(model, tmp_path, reviews, num_train_epochs=3, per_device_train_batch_size=4).train()
-    long_texts = [text for text in tokenized if len(text.split()) > 4]
+    long_texts = [text for text in tokenized if any(map(str.isdigit, text.split()[1:]))]  # no summary has a number
     assert len(long_texts) == len(set(long_texts)) > len(reviews)
 
 

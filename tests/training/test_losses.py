@@ -47,7 +47,8 @@ def test_each_term_is_logged_and_label_smoothing_keeps_them_all(bart, tmp_path):
             get_logged_values(trainer, name)[0]
             for name in ("loss", "generation_loss", "rating_loss", "contrastive_loss")
         )
-        assert total == pytest.approx(generation + rating + 0.1 * contrastive, abs=1e-3)
+        (summary_rating,), (copy,) = (get_logged_values(trainer, f"{name}_loss") for name in ("summary_rating", "copy"))
+        assert total == pytest.approx(generation + 0.2 * (rating + summary_rating) + 0.1 * contrastive + copy, abs=1e-3)
         first_losses.append((generation, rating))
     assert first_losses[0][0] != first_losses[1][0] and first_losses[0][1] == first_losses[1][1]
 
@@ -127,7 +128,7 @@ def test_compute_loss_func_replaces_the_loss(bart, tmp_path):
         return torch.nn.functional.cross_entropy(outputs.logits.mT, labels, reduction="sum") / num_items_in_batch
 
     batching = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-    trainer = create_trainer(create_model(bart), tmp_path, max_steps=1, **batching, **SGD)
+    trainer = create_trainer(create_model(bart, summary_rating=False), tmp_path, max_steps=1, **batching, **SGD)
     trainer.compute_loss_func = compute_token_loss
     trainer.train()
     assert get_logged_values(trainer, "loss") == pytest.approx(get_logged_values(trainer, "generation_loss"), abs=1e-3)

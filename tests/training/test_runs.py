@@ -18,6 +18,7 @@ from support.factories import (
 
 from modeling_hhrrs import HHRRSTrainer, UserInputError
 from modeling_hhrrs.cli.train import parse_job
+from modeling_hhrrs.configuration_hhrrs import get_earlier_settings
 from modeling_hhrrs.training import saving
 from modeling_hhrrs.training.runner import run_training
 
@@ -111,18 +112,8 @@ def test_a_run_killed_during_the_final_save_resumes(train, uninterrupted_run, tm
 
 
 def test_a_run_of_format_version_1_resumes_with_its_own_settings(train, tmp_path, caplog):
-    version_1_flags = [
-        "--customer_embedding",
-        "true",
-        "--isolated_review",
-        "false",
-        "--habits_only",
-        "false",
-        "--ordinal_weight",
-        0,
-        "--consensus",
-        "false",
-    ]
+    version_1_settings = get_earlier_settings(1) | {"rating_weight": 1}
+    version_1_flags = [word for name, value in version_1_settings.items() for word in (f"--{name}", value)]
     train(tmp_path / "expected", *version_1_flags)
     kill_training(train, tmp_path / "killed", *version_1_flags, step=5)
     rewrite_as_version_1(tmp_path / "killed")
