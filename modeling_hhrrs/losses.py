@@ -139,25 +139,20 @@ def compute_rating_loss(inputs: LossInputs, logits: Tensor | None, ordinal_weigh
     return losses + ordinal_weight * compute_ordinal_loss(logits, labels) if ordinal_weight else losses
 
 
-def compute_generation_loss(inputs: LossInputs) -> Tensor:
-    """Computes each review's cross-entropy, summed over its summary's tokens."""
+def compute_generation_loss(inputs: LossInputs, is_weighted: bool = False) -> Tensor:
+    """Computes each review's cross-entropy, summed over its summary's tokens.
+
+    Args:
+        is_weighted: Whether a summary that contradicts its rating has less weight, under `summary_rating`.
+    """
     labels = inputs.layout.pack(inputs.batch["labels"])
     token_losses = nn.functional.cross_entropy(
         inputs.logits.float(), labels, reduction="none", label_smoothing=inputs.smoothing
     )
-    return inputs.layout.unpack(token_losses).sum(-1)
-
-
-def get_generation_term(is_training: bool) -> LossTerm:
-    """Returns the generation term. Where `is_training`, a summary that contradicts its rating has less weight."""
-
-    def compute_sums(inputs: LossInputs) -> Tensor:
-        losses = compute_generation_loss(inputs)
-        if not is_training or inputs.summary_rating_logits is None:
-            return losses
-        return losses * _compute_summary_weights(inputs.summary_rating_logits, inputs.batch["rating_labels"])
-
-    return LossTerm(1.0, compute_sums, count_label_tokens)
+    losses = inputs.layout.unpack(token_losses).sum(-1)
+    if not is_weighted or inputs.summary_rating_logits is None:
+        return losses
+    return losses * _compute_summary_weights(inputs.summary_rating_logits, inputs.batch["rating_labels"])
 
 
 def _compute_summary_weights(summary_rating_logits: Tensor, rating_labels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Separately" (arXiv 2301.11682). docs/model.md gives the equations."""
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -31,9 +32,10 @@ from .losses import (
     COPY_TERM,
     LossInputs,
     LossTerm,
+    compute_generation_loss,
     compute_loss_sums,
+    count_label_tokens,
     get_contrastive_term,
-    get_generation_term,
     get_rating_term,
     get_summary_rating_term,
 )
@@ -150,8 +152,9 @@ class HHRRSForConditionalGeneration(PredictionMixin, BartForConditionalGeneratio
         "rating" and "contrastive", with a count of 0 where one is switched off.
         """
         ordinal_weight = self.config.ordinal_weight if self.training else 0
+        generation_loss = partial(compute_generation_loss, is_weighted=self.training)
         terms = {
-            "generation": get_generation_term(self.training),
+            "generation": LossTerm(1.0, generation_loss, count_label_tokens),
             "rating": get_rating_term(self.config, ordinal_weight),
             "contrastive": get_contrastive_term(self.config, self.training),
         }

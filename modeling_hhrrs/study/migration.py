@@ -45,6 +45,7 @@ _KEYED_MODEL_FLAGS = {
     "habits_only": ("true", "false"),
     "ordinal_weight": ("4.0", "0"),
     "consensus": ("true", "false"),
+    "rating_weight": ("1", "1"),  # its recipes did not spell what was then the default
 }
 _NON_ASCII_LETTER = re.compile(r"[^\W\x00-\x7f]")
 _MAX_NON_ASCII_FRACTION = 0.01

@@ -117,7 +117,7 @@ def test_a_column_of_mixed_types_becomes_json_text_in_parquet(summarize, mock_pi
 
 
 def test_alternatives_are_the_same_in_every_format(summarize, tmp_path):
-    reviews, flags = [*generate_reviews(2), {"text": ""}], ["--num_return_sequences", 3, "--max_length", 6]
+    reviews, flags = [*generate_reviews(2), {"text": ""}], ["--num_return_sequences", 3, "--consensus", "false"]
     expected = get_column(summarize(reviews, *flags).rows, "alternatives")
     assert [len(alternatives) for alternatives in expected] == [2, 2, 0]
     for name in "out.csv", "out.parquet":

@@ -22,7 +22,7 @@ def compute_key(create_run):
     [
         ("learning_rate: 3e-5", "learning_rate: 0.00003"),
         ("consensus: no", "consensus: False"),
-        ("rgcn_layers: 2, rating_weight: 1, history_size: 3, weight_decay: 0, new_module_learning_rate: 5e-4", ""),
+        ("rgcn_layers: 2, ordinal_weight: 4, history_size: 3, weight_decay: 0, new_module_learning_rate: 5e-4", ""),
         ("hub_token: secret", ""),
     ],
 )
