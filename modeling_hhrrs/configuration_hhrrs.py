@@ -13,7 +13,7 @@ from .reviews import EntityType, UserInputError
 Value = TypeVar("Value")
 
 # Version 3 keeps the customer digests in a private file. Weights that hold them, as earlier ones do, load unchanged.
-# Version 4 can hold summary statistics. A checkpoint without them predicts as it did.
+# Version 4 can hold summary statistics.
 # Version 5 can hold copy counts and the modules of the paper's baselines, which earlier code would ignore.
 # Version 6 hashes words by their letters' order, and ties the customer ids file to its weights.
 # Version 7 can lack the customer embeddings, and can have an mBART backbone or a history selector of its own.

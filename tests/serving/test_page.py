@@ -218,7 +218,9 @@ def test_stars_are_sent_and_confidence_and_suggestions_are_shown(page):
     page.get_by_label("Customer's stars").select_option("2")
     wait_for_routes(page, routes, 1)
     assert routes[0].request.post_data_json["review"]["rating"] == "2"
-    respond_with_title(routes[0], "Poor", confidence=0.42, rating_used=True, alternatives=["Weak", "<b>Bad</b>"])
+    respond_with_title(
+        routes[0], "Poor", confidence=0.42, needs_review=False, rating_used=True, alternatives=["Weak", "<b>Bad</b>"]
+    )
     expect(page.locator("#title-note")).to_have_text("Confidence 42%. Chosen to agree with the customer's stars.")
     expect(page.locator("#alternatives li")).to_have_text(["Weak", "<b>Bad</b>"])
 
