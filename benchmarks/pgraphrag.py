@@ -31,7 +31,7 @@ DOMAINS = ("amazon", "hotel", "gap")
 FIELDS = ["customer_id", "product_id", "text", "summary", "rating"]
 VALIDATION_SIZE = 900
 BASELINE = "bart-senti"
-# The baseline with all that HHRRS has for the scorer, so that the two differ only in their histories and frozen layers.
+# The baseline with all that HHRRS has for the scorer. Its other settings, such as `rating_weight`, are its own.
 SCORED_BASELINE = "bart-senti-scored"
 SCORER_SETTINGS = dict.fromkeys(("consensus", "rating_prompt", "summary_rating", "copy_head"), True)
 SYSTEMS = {

@@ -83,7 +83,7 @@ def print_result(result: dict[str, object]) -> None:
 
 
 def print_scores(args: argparse.Namespace) -> None:
-    """Prints each system's figures by domain. `rouge1_difference` is paired, from the first system."""
+    """Prints each system's metrics by domain. `rouge1_difference` is paired, from the first system."""
     systems = read_systems(args.predictions)
     for rows in systems.values():
         rows["rouge1"] = compute_rouge_scores(list(rows.predicted_summary), list(rows.summary), False)[:, 0, 2]

@@ -28,6 +28,7 @@ from .backbone_cuda_attention import exclude_cudnn_attention
 from .backbone_mbart import BartDecoderLayer, BartEncoderLayer
 from .backbone_packing import (
     TokenLayout,
+    build_text_mask,
     can_read_values,
     create_layout,
     find_first_copies,
@@ -102,7 +103,7 @@ class BackboneEncoder(BartEncoder):
             sources, capacity: The `history_sources` and `history_capacity` of `plan_packing`.
         """
         texts = token_ids.flatten(0, -2)
-        mask = (texts != self.config.pad_token_id) | (torch.arange(texts.shape[1], device=texts.device) == 0)
+        mask = build_text_mask(self.config, texts)
         with (
             torch.set_grad_enabled(torch.is_grad_enabled() and self.config.history_gradients),
             use_fast_linear_kernels(texts),

@@ -67,6 +67,11 @@ def create_layout(mask: Tensor, capacity: int | None = None) -> TokenLayout:
     return TokenLayout(mask.shape[0], mask.shape[1], indices)
 
 
+def build_text_mask(config: HHRRSConfig, token_ids: Tensor) -> Tensor:
+    """Builds the mask of `token_ids` (texts, tokens) without padding. An empty text keeps one token to attend to."""
+    return (token_ids != config.pad_token_id) | (torch.arange(token_ids.shape[1], device=token_ids.device) == 0)
+
+
 def get_target_mask(labels: Tensor) -> Tensor:
     """Returns the positions that the loss depends on: the first, and all up to the last of each row's `labels`."""
     remaining_labels = (labels != IGNORE_INDEX).flip(-1).cumsum(-1).flip(-1)

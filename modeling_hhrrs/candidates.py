@@ -7,7 +7,7 @@ from .generation_options import Options
 from .processing_hhrrs import HHRRSProcessor
 from .quotes import Quote, find_quotes, format_quote
 from .review_collation import TOKEN_DTYPE
-from .review_tokens import decode_summaries, tokenize_texts
+from .review_tokens import MAX_CHARACTER_BYTES, decode_summaries, tokenize_texts
 from .scoring_features import estimate_copy_f1
 from .scoring_inputs import Candidate, ReviewContext, split_words
 
@@ -16,7 +16,6 @@ _QUOTE_COUNTS = {"auto": 1, "quote": 3, "generate": 0}
 _FALLBACK_COUNT = 3
 # Only this many of a review's quotes are tokenised, to find those that fit `min_length` and `max_length`.
 _TOKENIZED_QUOTE_COUNT = 8
-_TRUNCATION_MARGIN = 4
 
 
 class CandidatePool(NamedTuple):
@@ -66,11 +65,8 @@ def _list_quotes(processor: HHRRSProcessor, review: ReviewContext, options: Opti
     ranked_words = sorted(quotes, key=lambda words: -estimate_copy_f1(review, words))
     ranked = [quotes[words] for words in ranked_words[:_TOKENIZED_QUOTE_COUNT]]
     # With a margin, so that a quote that is too long stays too long when the tokenizer cuts it at a character.
-    rows = tokenize_texts(tokenizer, [quote.text for quote in ranked], max_length + _TRUNCATION_MARGIN)
-    candidates = [
-        Candidate(quote.text, [options["decoder_start_token_id"], *array(TOKEN_DTYPE.char, token_ids)], quote)
-        for quote, token_ids in zip(ranked, rows, strict=True)
-    ]
+    rows = _tokenize_quotes(processor, [quote.text for quote in ranked], max_length + MAX_CHARACTER_BYTES, options)
+    candidates = [Candidate(quote.text, token_ids, quote) for quote, token_ids in zip(ranked, rows, strict=True)]
     return [
         candidate
         for candidate in candidates
@@ -79,9 +75,14 @@ def _list_quotes(processor: HHRRSProcessor, review: ReviewContext, options: Opti
     ]
 
 
+def _tokenize_quotes(processor: HHRRSProcessor, texts: list[str], max_length: int, options: Options) -> list[list[int]]:
+    """Tokenises each of `texts` to at most `max_length` ids, and prepends the decoder's start token."""
+    rows = tokenize_texts(processor.tokenizer, texts, max_length)
+    return [[options["decoder_start_token_id"], *array(TOKEN_DTYPE.char, row)] for row in rows]
+
+
 def _create_truncated_quote(processor: HHRRSProcessor, review: ReviewContext, options: Options) -> Candidate:
     """Creates the start of `review`, as the only candidate of a review that has no quote."""
-    (token_bytes,) = tokenize_texts(processor.tokenizer, [format_quote(review.text)], options["max_length"] - 1)
-    token_ids = [options["decoder_start_token_id"], *array(TOKEN_DTYPE.char, token_bytes)]
+    (token_ids,) = _tokenize_quotes(processor, [format_quote(review.text)], options["max_length"] - 1, options)
     (text,) = decode_summaries(processor.tokenizer, [token_ids])
     return Candidate(text, token_ids, Quote(text, starts_sentence=True, ends_sentence=False), is_truncated=True)

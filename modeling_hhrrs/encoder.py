@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbone import PROMPT_LEARNING_MESSAGE, RECORD_OPTIONS, BackboneEncoder
+from .backbone_packing import build_text_mask
 from .configuration_hhrrs import HHRRSConfig
 from .encoder_output import HHRRSEncoderOutput
 from .history_readers import HistoryInputs, HistoryReader, read_histories
@@ -145,8 +146,7 @@ ENCODER_INPUTS = inspect.signature(HHRRSEncoder.forward).parameters.keys() - {"s
 
 def create_text_inputs(config: HHRRSConfig, token_ids: Tensor) -> dict[str, Tensor]:
     """Creates the inputs that read each padded text (texts, tokens), even an empty one, as a review with no history."""
-    is_first = torch.arange(token_ids.shape[1], device=token_ids.device) == 0
-    return {"input_ids": token_ids, "attention_mask": (token_ids != config.pad_token_id) | is_first}
+    return {"input_ids": token_ids, "attention_mask": build_text_mask(config, token_ids)}
 
 
 def _select_optional_input(config: HHRRSConfig, tensor: Tensor | None) -> Tensor | None:

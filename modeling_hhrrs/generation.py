@@ -211,7 +211,7 @@ class PredictionMixin(CheckpointMixin, GenerationMixin):
         settings: SearchSettings | None,
         stock_generate: partial[Any],
     ) -> Selection:
-        """Collects and scores the candidates. Without `settings`, `stock_generate` takes the static search's place."""
+        """Collects and scores the candidates. Without `settings`, `stock_generate` replaces the static search."""
         processor, device = cast(HHRRSProcessor, self.processor), encoded.memory_mask.device
         reviews = create_review_contexts(processor, encoded, rating_labels, self.config.customer_graph)
         beams: list[list[list[int]]]

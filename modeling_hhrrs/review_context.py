@@ -9,7 +9,7 @@ from .encoder_output import HHRRSEncoderOutput
 from .processing_hhrrs import HHRRSProcessor
 from .quotes import WORD
 from .rating_prompt import get_rating_distribution
-from .review_tokens import decode_summaries, decode_texts
+from .review_tokens import MAX_CHARACTER_BYTES, decode_summaries, decode_texts
 from .scoring_inputs import ReviewContext, split_words
 
 
@@ -47,8 +47,8 @@ def create_review_contexts(
     return [
         ReviewContext(
             text=texts[row],
-            # The processor drops up to three more tokens, which hold only part of a character.
-            is_truncated=len(review_ids[row]) >= max_length - (0 if texts[row].isascii() else 3),
+            # The processor also drops the last tokens that hold only part of a character.
+            is_truncated=len(review_ids[row]) >= max_length - (0 if texts[row].isascii() else MAX_CHARACTER_BYTES - 1),
             copy_probabilities=_pool_copy_probabilities(texts[row], token_spans[row], copy_probabilities[row]),
             rating_probabilities=ratings[row],
             predicted_probabilities=predictions[row],

@@ -11,7 +11,7 @@ from .reviews import UserInputError
 
 # No token is longer in practice, so a text is truncated to this many characters per token before it is tokenised.
 MAX_CHARACTERS_PER_TOKEN = 32
-_MAX_CHARACTER_BYTES = 4
+MAX_CHARACTER_BYTES = 4
 # CJK punctuation, kana, ideographs and full-width forms, with the quotes, dash and ellipsis of Chinese text.
 UNSPACED_CHARACTER = (
     "[\u2014\u2018-\u201d\u2026\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ffff]"
@@ -67,7 +67,7 @@ def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], max_len
             token_ids = [token_id for token_id in token_ids if token_id not in reserved_ids]
         count = max_length - 2
         if len(token_ids) > count and not text.isascii():  # the last token may hold only part of a character
-            while count > 1 and tokenizer.decode(token_ids[:count][-_MAX_CHARACTER_BYTES:])[-1:] == "\ufffd":
+            while count > 1 and tokenizer.decode(token_ids[:count][-MAX_CHARACTER_BYTES:])[-1:] == "\ufffd":
                 count -= 1
         rows.append(array(TOKEN_DTYPE.char, [bos, *token_ids[:count], eos]).tobytes())
     return rows

@@ -54,10 +54,14 @@ def _compute_consensus(candidate: Candidate, candidates: Sequence[Candidate]) ->
     return f1_sum / max(len(others), 1)
 
 
+def _contains_phrase(words: Sequence[str], phrase: Sequence[str]) -> bool:
+    return f" {' '.join(phrase)} " in f" {' '.join(words)} "
+
+
 def _is_cut(sentences: Sequence[Sequence[str]], words: Sequence[str], at_end: bool) -> bool:
     """Returns whether `sentences` have the last (or first) two `words`, but never as a sentence's last (or first)."""
     edge = list(words[-2:] if at_end else words[:2])
-    is_present = any(f" {' '.join(edge)} " in f" {' '.join(sentence)} " for sentence in sentences)
+    is_present = any(_contains_phrase(sentence, edge) for sentence in sentences)
     edges = (sentence[-len(edge) :] if at_end else sentence[: len(edge)] for sentence in sentences)
     return is_present and edge not in edges
 
@@ -66,12 +70,12 @@ def _compute_support_features(review: ReviewContext, candidate: Candidate) -> di
     """Measures how much of `candidate` is in `review`, or in the habits of its customer."""
     words, word_count = candidate.words, len(candidate.words)
     supported_words = [word for word in words if review.has_word(word)]
-    novel_count = sum(not review.has_word(word) and word not in review.habit_words for word in words)
+    novel_count = sum(word not in supported_words and word not in review.habit_words for word in words)
     novel_bigram_count = sum(bigram not in review.supported_bigrams for bigram in pairwise(words))
     return {
         "is_quote": candidate.quote is not None,
         "is_later_clause": candidate.quote is not None and not candidate.quote.starts_sentence,
-        "is_verbatim": f" {' '.join(words)} " in f" {' '.join(review.words)} ",
+        "is_verbatim": _contains_phrase(review.words, words),
         "is_cut_at_start": _is_cut(review.sentences, words, at_end=False),
         "is_cut_at_end": _is_cut(review.sentences, words, at_end=True),
         "novel_fraction": novel_count / word_count,

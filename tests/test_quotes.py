@@ -27,7 +27,7 @@ def list_texts(text, **arguments):
         (":) !!!", []),
     ],
 )
-def test_a_short_sentence_is_quoted_whole(text, expected):
+def test_a_short_sentence_is_not_split(text, expected):
     assert list_texts(text) == expected
 
 

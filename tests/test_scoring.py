@@ -54,7 +54,7 @@ def test_a_wrong_summary_fails_the_check(text, rating, true_summary, wrong_summa
     assert not is_passed(review, create_candidate(*wrong_summary))
 
 
-def test_a_whole_sentence_against_the_stars_fails_the_check():
+def test_a_quoted_sentence_that_contradicts_the_rating_fails_the_check():
     review = create_review("I used to love this soap. The new one smells of glue and dries my skin out.", 1)
     text = "I used to love this soap"
     assert not is_passed(review, create_candidate(text, PRAISE, Quote(text, True, True)))

@@ -1,6 +1,7 @@
 """A pipeline with known outputs, for testing the commands' handling of predictions."""
 
 from modeling_hhrrs.evaluation import inference
+from modeling_hhrrs.pipeline_hhrrs import _create_empty_prediction
 
 
 class MockPipeline:
@@ -19,14 +20,7 @@ class MockPipeline:
 
     def _predict(self, review):
         if not review["text"]:
-            return {
-                "summary": None,
-                "rating": None,
-                "rating_scores": None,
-                "confidence": None,
-                "needs_review": None,
-                "rating_used": False,
-            }
+            return _create_empty_prediction()
         words = review["text"].split()
         confidence = min(int(words[-1]) / 100, 1.0) if words[-1].isdecimal() else None
         return {
