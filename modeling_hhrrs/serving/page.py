@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import TypedDict
 
@@ -15,8 +16,8 @@ from ..configuration_hhrrs import HHRRSConfig
 from ..data.review_table import ReviewTable
 from ..history_graph import build_adjacency
 from ..history_timelines import find_inline_history, get_timestamp
-from ..processing_hhrrs import HHRRSProcessor
-from ..review_cleaning import clean_review, clean_time
+from ..processing_hhrrs import HHRRSProcessor, RawReview
+from ..review_cleaning import clean_rating, clean_review, clean_text, clean_time
 from ..review_tokens import MAX_CHARACTERS_PER_TOKEN
 from ..reviews import ENTITY_TYPES, HISTORY_FIELD, ID_FIELD, EntityType, Prediction, Review, UserInputError
 from .batcher import Batcher
@@ -88,19 +89,24 @@ def create_page_router(batcher: Batcher) -> APIRouter:
             review[HISTORY_FIELD[entity_type]], row_statuses[entity_type] = await asyncio.to_thread(
                 _clean_rows, review, entity_type, request.histories.get(entity_type, []), processor
             )
-        prediction, baseline = await batcher.predict(
-            [review, {"text": review["text"], "rating": review["rating"]}],
+        variants: list[RawReview] = [review, {"text": review["text"], "rating": review["rating"]}]
+        if review["rating"] is not None:
+            variants.append({**review, "rating": None})
+        prediction, without_history, *without_rating = await batcher.predict(
+            variants,
             return_attention=True,
             num_beams=_SUGGESTION_COUNT,
             num_return_sequences=_SUGGESTION_COUNT,
         )
+        truncation_note = _describe_truncation(review["text"], tokenizer, processor.max_review_length)
         return JSONResponse(
             {
                 "prediction": {name: value for name, value in prediction.items() if name != "attention"},
-                "summary_without_history": baseline["summary"],
+                "summary_without_history": without_history["summary"],
+                "summary_without_rating": (without_rating[0] if without_rating else prediction)["summary"],
                 "graphs": _build_graphs(config, prediction),
                 "row_statuses": row_statuses,
-                "truncation_note": _describe_truncation(review["text"], tokenizer, processor.max_review_length),
+                "text_note": f"{_describe_html(request.review)} {truncation_note}".strip(),
             }
         )
 
@@ -118,6 +124,28 @@ def _serialize_review(review: Review | dict[str, object]) -> dict[str, object]:
     return {**review, "time": str(time).removesuffix(" 00:00:00") if time else None}
 
 
+def _clean_row(row: Row, rating_scale: int) -> Review:
+    """Cleans a typed `row`. Its date is never a count of seconds, and an error is worded for the page's user."""
+    date = str(row.get("time") or "").strip()
+    try:
+        time = datetime.fromisoformat(date) if date else None
+    except ValueError:
+        raise UserInputError("write its date as year-month-day, such as 2024-05-31") from None
+    try:
+        rating = clean_rating(row.get("rating"), rating_scale)
+    except UserInputError:
+        raise UserInputError(f"its stars must be a whole number from 1 to {rating_scale}") from None
+    # A history review needs a text, and someone who tries out a style may type only titles.
+    return clean_review({**row, "text": row.get("text") or row.get("summary"), "rating": rating, "time": time})
+
+
+def _describe_html(row: Row) -> str:
+    """Returns a note if cleaning removes an HTML tag from the text or the title of `row`, and otherwise ""."""
+    texts = (str(row.get(name) or "") for name in ("text", "summary"))
+    has_tags = any(clean_text(text).count("<") < text.count("<") for text in texts)
+    return "HTML tags such as <b> are removed before the model reads the text." if has_tags else ""
+
+
 def _clean_rows(
     review: Review, entity_type: EntityType, rows: list[Row], processor: HHRRSProcessor
 ) -> tuple[list[Review], list[RowStatus]]:
@@ -126,8 +154,7 @@ def _clean_rows(
     errors: dict[int, str] = {}
     for index, row in enumerate(rows):
         try:
-            # A history review needs a text, and someone who tries out a style may type only titles.
-            cleaned[index] = clean_review(row | {"text": row.get("text") or row.get("summary")}, processor.rating_scale)
+            cleaned[index] = _clean_row(row, processor.rating_scale)
         except UserInputError as error:
             errors[index] = str(error)
     review = review.copy()
@@ -160,7 +187,7 @@ def _clean_rows(
             statuses.append({"is_used": False, "is_node": False, "note": f"Left out: {reason}."})
             continue
         has_filler_title = bool(row.get("summary")) and cleaned[index]["summary"] is None
-        note = "The title is ignored, as one that a shop generated." if has_filler_title else ""
+        note = "The title is ignored, as one that a shop generated." if has_filler_title else _describe_html(row)
         statuses.append({"is_used": True, "is_node": id(cleaned[index]) in node_ids, "note": note})
     return list(cleaned.values()), statuses
 

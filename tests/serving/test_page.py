@@ -36,17 +36,25 @@ def test_preview_gives_the_reason_for_each_row_that_is_left_out(page_client):
     rows = [{"text": f"row {index}"} for index in range(16)]
     rows += [{"text": "GOOD amp!"}, {"text": "row 15"}, {"text": ""}, {"text": "x", "rating": "9"}]
     rows += [{"text": "filler", "summary": "Five Stars"}, {"text": "later", "time": "2999-01-01"}]
+    rows += [{"text": "year", "time": "2024"}]
     statuses = request_preview(page_client, "good amp", rows)["row_statuses"]["customer"]
     notes = {index: status["note"] for index, status in enumerate(statuses) if status["note"]}
-    expected = {0: "latest 16", 16: "copy", 17: "copy", 18: "no text", 19: "rating 9", 20: "ignored", 21: "future"}
+    expected = {0: "latest 16", 16: "copy", 17: "copy", 18: "no text", 19: "from 1 to 5", 20: "ignored", 21: "future"}
+    expected[22] = "year-month-day"
     assert notes.keys() == expected.keys()
     assert all(expected[index] in note for index, note in notes.items())
     assert [index for index, status in enumerate(statuses) if status["is_node"]] == [14, 15, 20]
 
 
+def test_preview_reports_the_removal_of_html_tags(page_client):
+    preview = request_preview(page_client, "<b>good</b> amp", [{"text": "a < b"}, {"summary": "<i>Loud</i>"}])
+    notes = [preview["text_note"], *(status["note"] for status in preview["row_statuses"]["customer"])]
+    assert ["HTML tags" in note for note in notes] == [True, False, True]
+
+
 def test_preview_reports_text_beyond_the_token_limit(page_client):
-    assert request_preview(page_client, "good amp é")["truncation_note"] == ""
-    assert "only the first" in request_preview(page_client, "good amp " * 500)["truncation_note"]
+    assert request_preview(page_client, "good amp é")["text_note"] == ""
+    assert "only the first" in request_preview(page_client, "good amp " * 500)["text_note"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +205,7 @@ def test_rows_and_text_that_are_left_out_get_a_note_and_nodes_come_first(page):
     rows = page.locator("#customer-history li")
     expect(rows.nth(4)).to_contain_text("Left out: its date is in the future.")
     expect(rows).to_have_class(["is-node"] * 3 + ["", "is-unused"])
-    expect(page.locator("#truncation-note")).to_contain_text("only the first")
+    expect(page.locator("#text-note")).to_contain_text("only the first")
 
 
 @pytest.mark.browser
@@ -221,7 +229,8 @@ def test_stars_are_sent_and_confidence_and_suggestions_are_shown(page):
     respond_with_title(
         routes[0], "Poor", confidence=0.42, needs_review=False, rating_used=True, alternatives=["Weak", "<b>Bad</b>"]
     )
-    expect(page.locator("#title-note")).to_have_text("Confidence 42%. Chosen to agree with the customer's stars.")
+    expect(page.locator("#title-note")).to_contain_text(re.compile("^42% confident.* Without the customer's stars, it"))
+    expect(page.locator("#predicted-rating")).to_have_text(re.compile("[1-5] of 5 stars"))
     expect(page.locator("#alternatives li")).to_have_text(["Weak", "<b>Bad</b>"])
 
 
@@ -239,3 +248,76 @@ def test_empty_review_shows_one_message(page):
     page.get_by_label("Review", exact=True).fill("")
     expect(page.get_by_role("status")).to_have_text("Type a review first.")
     expect(page.locator("#result")).to_be_hidden()
+
+
+def type_new_row(page, title):
+    page.locator("#customer-history").get_by_role("button", name="Add a review").click()
+    page.keyboard.type(title)
+
+
+def list_cell_values(page, name):
+    cells = page.locator("#customer-history").get_by_label(name, exact=True)
+    return cells.evaluate_all("cells => cells.map(cell => cell.value)")
+
+
+@pytest.mark.browser
+def test_typed_rows_stay_when_the_customer_changes(page):
+    get_cell(page, "Text", index=1).fill("edited")
+    type_new_row(page, "typed")
+    for customer_id, texts in [
+        ("annx", ["", "edited"]),
+        ("bob", ["", "edited", SCRIPT]),
+        ("ann", ["", "ann wrote 4", "edited", "ann wrote 2", "ann wrote 1", "ann wrote 0"]),
+    ]:
+        page.get_by_label("Customer", exact=True).fill(customer_id)
+        wait_for_result(page)
+        assert list_cell_values(page, "Text") == texts
+        expect(get_cell(page, "Title")).to_have_value("typed")
+
+
+@pytest.mark.browser
+def test_a_double_click_removes_one_row_which_can_be_restored(page):
+    nodes = page.locator("#customer-graph .node")
+    page.get_by_role("button", name="Remove this review").first.dblclick()
+    expect(nodes).to_contain_text(["ann wrote 1", "ann wrote 2", "ann wrote 3"])
+    page.get_by_role("button", name="Restore this review").click()
+    expect(nodes).to_contain_text(["ann wrote 2", "ann wrote 3", "ann wrote 4"])
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("navigation", ["reload", "back"])
+def test_edits_survive_a_navigation(page, navigation):
+    page.get_by_label("Review", exact=True).fill("my review")
+    page.get_by_label("Customer's stars").select_option("2")
+    page.get_by_label("Product", exact=True).fill("")
+    page.get_by_role("button", name="Remove this review").first.click()
+    type_new_row(page, "typed")
+    if navigation == "back":
+        page.goto("/health")
+        page.go_back()
+    else:
+        page.reload()
+    wait_for_result(page)
+    for label, value in {"Review": "my review", "Customer's stars": "2", "Customer": "ann", "Product": ""}.items():
+        expect(page.get_by_label(label, exact=True)).to_have_value(value)
+    expect(page.locator("#customer-graph .node")).to_contain_text(["ann wrote 2", "ann wrote 3", "typed"])
+
+
+@pytest.mark.browser
+def test_an_error_is_in_plain_words_and_in_view_on_a_phone(page):
+    page.set_viewport_size({"width": 375, "height": 600})
+    page.locator("#product-history").get_by_label("Text", exact=True).last.fill("long " * 250_000)
+    expect(page.get_by_role("status")).to_contain_text("too long together")
+    expect(page.get_by_role("status")).to_be_in_viewport()
+
+
+@pytest.mark.browser
+def test_a_slow_response_is_announced_and_then_shown(blank_page):
+    blank_page.clock.install()
+    routes = hold_requests(blank_page, "**/page/preview")
+    blank_page.goto("/")
+    wait_for_routes(blank_page, routes, 1)
+    blank_page.clock.fast_forward(10_000)
+    expect(blank_page.get_by_role("status")).to_contain_text("has not answered yet")
+    routes[0].continue_()
+    wait_for_result(blank_page)

@@ -2,6 +2,14 @@
 
 const ENTITY_TYPES = ["customer", "product"];
 const DEBOUNCE_MILLISECONDS = 400;
+const SLOW_RESPONSE_MILLISECONDS = 8000;
+const STORAGE_KEY = "hhrrs-edits";
+const FIELD_IDS = ["text", "customer-id", "product-id", "rating"];
+// By HTTP status, in place of the API's messages, which are for programmers.
+const ERROR_MESSAGES = {
+  413: "The review and the histories are too long together. Shorten them to under a million characters.",
+  503: "The server is busy. Your edits are kept: press Summarise to retry.",
+};
 const CAPTION_LENGTH = 50;
 const NON_BREAKING_HYPHEN = "\u2011";
 const GRAPH_HEADINGS = {
@@ -14,11 +22,12 @@ const NODE_TOP = 44;
 const NODE_CENTER = 68;
 
 const loadedIds = {}; // by entity type, the id whose history the table shows
-const editedIdInputs = new Set();
-const sourceReviews = new WeakMap(); // by row element; holds the ids, which have no input
+const editedFieldIds = new Set();
+// By row element: `review` also holds the ids, which have no input, and `key` identifies a row from the server.
+const rowStates = new WeakMap();
 let hasSettings = false;
 let abortController = new AbortController();
-let debounceTimer;
+let debounceTimer, slowResponseTimer;
 
 const getElement = (id) => document.getElementById(id);
 const getRowList = (entityType) => document.querySelector(`#${entityType}-history ol`);
@@ -44,7 +53,7 @@ async function fetchJson(path, signal, body) {
     throw new Error("The server did not answer. Your edits are kept: press Summarise to retry.");
   }
   signal.throwIfAborted();
-  if (!response.ok) throw new Error(content.error);
+  if (!response.ok) throw new Error(ERROR_MESSAGES[response.status] ?? content.error);
   return content;
 }
 
@@ -56,43 +65,107 @@ async function loadSettings(signal) {
     const ids = settings.ids[entityType];
     const input = getElement(`${entityType}-id`);
     getElement(`${entityType}-ids`).replaceChildren(...ids.map((id) => new Option(id, id)));
-    if (!input.value && !editedIdInputs.has(input)) input.value = ids[0] ?? "";
+    if (!input.value && !editedFieldIds.has(input.id)) input.value = ids[0] ?? "";
   }
+  const ratingInput = getElement("rating");
+  const { value } = ratingInput;
+  ratingInput.length = 1;
   for (let rating = 1; rating <= settings.rating_scale; rating++) {
-    getElement("rating").add(new Option(`${rating} ★`, rating));
+    ratingInput.add(new Option(`${rating} ★`, rating, false, `${rating}` === value));
   }
   getElement("max-history-length").textContent = settings.max_history_length;
   hasSettings = true;
 }
 
+// Only the rows that the user has not changed are replaced.
 async function loadHistory(entityType, signal) {
   const id = getElement(`${entityType}-id`).value;
   if (id === loadedIds[entityType]) return;
   const reviews = await fetchJson("page/history", signal, { entity_type: entityType, entity_id: id });
-  const rowList = getRowList(entityType);
-  if (entityType in loadedIds) rowList.replaceChildren(); // rows that were added during page load are kept
-  rowList.append(...reviews.reverse().map(createRow));
+  const changedRows = listChangedRows(entityType);
+  const loadedRows = reviews.reverse().map((review) => {
+    const key = JSON.stringify([review.customer_id, review.product_id, review.time, review.text]);
+    return changedRows.find((row) => rowStates.get(row).key === key) ?? createRow({ review, key });
+  });
+  const typedRows = changedRows.filter((row) => !loadedRows.includes(row) && !rowStates.get(row).isRemoved);
+  const { activeElement } = document;
+  getRowList(entityType).replaceChildren(...typedRows, ...loadedRows);
+  activeElement.focus({ preventScroll: true });
   loadedIds[entityType] = id;
 }
 
-function createRow(review) {
+function createRow(state) {
   const row = getElement("row-template").content.firstElementChild.cloneNode(true);
-  for (const input of row.querySelectorAll("input")) input.value = review[input.name] ?? "";
-  row.querySelector(".remove").addEventListener("click", () => {
-    row.remove();
-    scheduleRefresh();
+  for (const input of row.querySelectorAll("input")) {
+    input.value = state.review[input.name] ?? "";
+    input.addEventListener("input", () => {
+      state.review[input.name] = input.value;
+      state.isEdited = true;
+    });
+  }
+  row.querySelector("button").addEventListener("click", (event) => {
+    if (event.detail > 1) return; // the second click of a double-click would undo the first
+    state.isRemoved = !state.isRemoved;
+    renderRemoval(row);
+    handleEdit();
   });
-  sourceReviews.set(row, review);
+  rowStates.set(row, state);
+  renderRemoval(row);
   return row;
 }
 
-function readRow(row) {
-  const cells = [...row.querySelectorAll("input")].map((input) => [input.name, input.value]);
-  return { ...sourceReviews.get(row), ...Object.fromEntries(cells) };
+// A removed row keeps its position, so that it can be restored.
+function renderRemoval(row) {
+  const { isRemoved = false } = rowStates.get(row);
+  row.className = isRemoved ? "is-removed" : "";
+  row.querySelector(".warning").textContent = "";
+  for (const input of row.querySelectorAll("input")) input.disabled = isRemoved;
+  const label = isRemoved ? "Restore this review" : "Remove this review";
+  Object.assign(row.querySelector("button"), { textContent: isRemoved ? "↺" : "×", ariaLabel: label, title: label });
+}
+
+function listChangedRows(entityType) {
+  return [...getRowList(entityType).children].filter((row) => {
+    const { isEdited, isRemoved } = rowStates.get(row);
+    return isEdited || isRemoved;
+  });
 }
 
 // Oldest first, as the server expects.
-const listRows = (entityType) => [...getRowList(entityType).children].reverse();
+function listRows(entityType) {
+  return [...getRowList(entityType).children].filter((row) => !rowStates.get(row).isRemoved).reverse();
+}
+
+const readRow = (row) => rowStates.get(row).review;
+
+// The tab's session storage keeps the edits across a reload or a navigation.
+
+function saveEdits() {
+  const fields = Object.fromEntries(FIELD_IDS.map((id) => [id, getElement(id).value]));
+  const rows = ENTITY_TYPES.map((entityType) => listChangedRows(entityType).map((row) => rowStates.get(row)));
+  try {
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ fields, rows }));
+  } catch {
+    // The storage is full or disabled, and the page works without it.
+  }
+}
+
+function restoreEdits() {
+  let edits;
+  try {
+    edits = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
+  } catch {
+    return;
+  }
+  if (!edits) return;
+  if (edits.fields.rating) getElement("rating").add(new Option("", edits.fields.rating)); // until the scale is known
+  for (const id of FIELD_IDS) {
+    const input = getElement(id);
+    if (input.value === (input.defaultValue ?? "")) input.value = edits.fields[id]; // or it was typed during the load
+    editedFieldIds.add(id);
+  }
+  ENTITY_TYPES.forEach((entityType, index) => getRowList(entityType).append(...edits.rows[index].map(createRow)));
+}
 
 function readInputs() {
   return {
@@ -114,21 +187,30 @@ function setStatus(message, { isStale, isError = false }) {
   document.body.classList.toggle("stale", isStale);
 }
 
-function describeTitle(prediction) {
-  const sentences = [];
-  if (prediction.needs_review) sentences.push("Needs review: no candidate passed the check, so do not publish it unread.");
-  if (prediction.confidence !== null) sentences.push(`Confidence ${formatPercent(prediction.confidence)}.`);
-  if (prediction.rating_used) sentences.push("Chosen to agree with the customer's stars.");
-  else if (getElement("rating").value) sentences.push("This model does not use the customer's stars.");
-  return sentences.join(" ");
+function describeStars({ prediction, summary_without_rating }) {
+  if (!getElement("rating").value) return "";
+  if (!prediction.rating_used) return "This model does not use the customer's stars.";
+  if (prediction.summary === summary_without_rating) return "The title is the same without the customer's stars.";
+  return `Without the customer's stars, it would be “${summary_without_rating}”.`;
 }
 
-function renderPrediction({ prediction, summary_without_history }) {
+function describeCheck({ confidence, needs_review }) {
+  if (confidence === null) return "Not checked against the review, because the scorer is off.";
+  const sentence = `${formatPercent(confidence)} confident that it is true to the review and its stars.`;
+  return needs_review ? `Needs review, so do not publish it unread: only ${sentence}` : sentence;
+}
+
+function renderPrediction(preview) {
+  const { prediction } = preview;
+  getElement("title-section").hidden = prediction.summary === null;
   getElement("title").textContent = prediction.summary;
-  getElement("title-note").textContent = describeTitle(prediction);
-  getElement("title-without-history").textContent = summary_without_history;
+  getElement("title-note").textContent = `${describeCheck(prediction)} ${describeStars(preview)}`.trim();
+  getElement("title-note").classList.toggle("warning", Boolean(prediction.needs_review));
+  getElement("title-without-history").textContent = preview.summary_without_history;
   const alternatives = prediction.alternatives ?? [];
   getElement("alternatives").replaceChildren(...alternatives.map((title) => createElement("li", "", title)));
+  getElement("no-alternatives").hidden = alternatives.length > 0;
+  getElement("predicted-rating").textContent = `${prediction.rating} of ${prediction.rating_scores?.length} stars`;
   getElement("rating-section").hidden = !prediction.rating_scores;
   const cells = (prediction.rating_scores ?? []).map((score, index) => {
     const bar = createElement("div", "bar");
@@ -183,9 +265,9 @@ function createGraph(graph) {
 }
 
 function renderPreview(preview) {
-  const hasTitle = preview.prediction.summary !== null;
-  getElement("result").hidden = !hasTitle;
-  getElement("truncation-note").textContent = preview.truncation_note;
+  const hasResult = preview.prediction.summary !== null || preview.prediction.rating !== null;
+  getElement("result").hidden = !hasResult;
+  getElement("text-note").textContent = preview.text_note;
   getElement("graphs").replaceChildren(...preview.graphs.map(createGraph));
   renderPrediction(preview);
   for (const entityType of ENTITY_TYPES) {
@@ -196,19 +278,21 @@ function renderPreview(preview) {
       row.querySelector(".warning").textContent = status.note;
     });
   }
-  setStatus(hasTitle ? "Up to date." : "Type a review first.", { isStale: false });
+  setStatus(hasResult ? "Up to date." : "Type a review first.", { isStale: false });
 }
 
 // Each change aborts the request in progress, so a response that is rendered always matches the inputs.
 
 function invalidateResult() {
   clearTimeout(debounceTimer);
+  clearTimeout(slowResponseTimer);
   abortController.abort();
   abortController = new AbortController();
   setStatus("Updating…", { isStale: true });
 }
 
-function scheduleRefresh() {
+function handleEdit() {
+  saveEdits();
   invalidateResult();
   debounceTimer = setTimeout(refreshResult, DEBOUNCE_MILLISECONDS);
 }
@@ -216,6 +300,9 @@ function scheduleRefresh() {
 async function refreshResult() {
   invalidateResult();
   const { signal } = abortController;
+  slowResponseTimer = setTimeout(() => {
+    setStatus("The server has not answered yet. Wait, or press Summarise to retry.", { isStale: true, isError: true });
+  }, SLOW_RESPONSE_MILLISECONDS);
   try {
     if (!hasSettings) await loadSettings(signal);
     await Promise.all(ENTITY_TYPES.map((entityType) => loadHistory(entityType, signal)));
@@ -223,19 +310,22 @@ async function refreshResult() {
   } catch (error) {
     if (!signal.aborted) setStatus(error.message, { isStale: true, isError: true });
   }
+  if (!signal.aborted) clearTimeout(slowResponseTimer);
 }
 
-document.addEventListener("input", scheduleRefresh);
+document.addEventListener("input", (event) => {
+  editedFieldIds.add(event.target.id);
+  handleEdit();
+});
 getElement("summarize").addEventListener("click", refreshResult);
 for (const entityType of ENTITY_TYPES) {
-  const idInput = getElement(`${entityType}-id`);
-  idInput.addEventListener("input", () => editedIdInputs.add(idInput));
   document.querySelector(`#${entityType}-history .add`).addEventListener("click", () => {
-    const row = createRow({});
+    const row = createRow({ review: {}, isEdited: true });
     getRowList(entityType).prepend(row);
     row.querySelector("[name=summary]").focus();
-    scheduleRefresh();
+    handleEdit();
   });
 }
+restoreEdits();
 // This also covers a click on Summarise before the script ran.
 refreshResult();
