@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("output_dir", type=Path)
     parser.add_argument("--dtype", default="float32", choices=["auto", "float32", "bfloat16", "int8"])
     args, training_argv = parser.parse_known_args()
-    flags = {"num_train_epochs": 1, **vars(get_flag_parser().parse_args(training_argv))}
+    flags = {"num_train_epochs": 1, "starter_corpus": False, **vars(get_flag_parser().parse_args(training_argv))}
     try:
         dev, test = (read_pgraphrag(args.pgraphrag, split) for split in ("dev", "test"))
     except FileNotFoundError as error:

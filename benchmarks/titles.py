@@ -35,7 +35,7 @@ MAX_LOW_RATING = 3
 
 def write_predictions(args: argparse.Namespace) -> None:
     retain_freed_memory()
-    reviews = read_pgraphrag(args.pgraphrag, "test")
+    reviews = read_pgraphrag(args.pgraphrag, args.split)
     targets = reviews[reviews.is_target & reviews.domain.isin(args.domain)][args.offset :: args.stride]
     if args.sample:
         targets = targets[targets.text != ""]
@@ -144,11 +144,12 @@ def print_reading(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    predict = commands.add_parser("predict", help="Summarise the test targets.")
+    predict = commands.add_parser("predict", help="Summarise the targets.")
     predict.set_defaults(run=write_predictions)
     predict.add_argument("pgraphrag", type=Path)
     predict.add_argument("model")
     predict.add_argument("output", type=Path)
+    predict.add_argument("--split", choices=["dev", "test"], default="test")
     predict.add_argument("--domain", nargs="+", choices=DOMAINS, default=DOMAINS)
     predict.add_argument("--stride", type=int, default=1, help="Only every n-th target.")
     predict.add_argument("--offset", type=int, default=0, help="The first target.")

@@ -11,3 +11,4 @@ summary_rating: false
 copy_head: false
 consensus: false
 frozen_encoder_share: 0
+starter_corpus: false

@@ -20,6 +20,7 @@ consensus: false
 freeze_embeddings: false
 frozen_encoder_share: 0
 inner_dropout: true
+starter_corpus: false
 # A batch of 16 is up to 112 full reviews, which exceed the memory of a small machine.
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 2

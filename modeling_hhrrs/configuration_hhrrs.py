@@ -109,6 +109,8 @@ class HHRRSConfig(BartConfig):
         has_unrecorded_training: Whether another trainer than `HHRRSTrainer` has trained the weights, so that the
             record of the training reviews is incomplete.
         is_rating_only: Whether no training review had a summary. The pipeline then gives none.
+        own_summary_count: The number of summaries that the model has learnt besides those of the starter corpus, or
+            None if its latest training lacked that corpus.
         customer_id_keys: A random number for each addition of customers. The customer ids file must have one of them.
         format_version: The version of the checkpoint format. An older one is migrated on loading, and a newer one is
             refused.
@@ -189,6 +191,7 @@ class HHRRSConfig(BartConfig):
     languages: list[str] | None = None
     has_unrecorded_training: bool = False
     is_rating_only: bool = False
+    own_summary_count: int | None = None
     customer_id_keys: list[int] | None = None
 
     format_version: int = FORMAT_VERSION

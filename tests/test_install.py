@@ -32,4 +32,4 @@ def test_installed_package_trains_and_summarizes_outside_the_checkout(source, ba
     output = run_command(hhrrs, "summarize", "run", data, "--max_length", "5")
     rows = [json.loads(line) for line in output.splitlines()]
     assert len(rows) == 120 and all(1 <= row["predicted_rating"] <= 5 for row in rows)
-    assert "ingrid" in run_command(hhrrs, "demo", "--model_name_or_path", bart, "--num_train_epochs", "1")
+    assert "ingrid" in run_command(hhrrs, "demo", "--model_name_or_path", bart, "--max_steps", "2")

@@ -1,4 +1,4 @@
-"""`hhrrs demo`. The sample and the reviews below are model-written: they show the mechanics, not the quality."""
+"""`hhrrs demo`: trains the starter model. The sample and the reviews below are model-written."""
 
 import argparse
 import shlex
@@ -22,17 +22,15 @@ UNSEEN_TEXTS = [
     "This toaster browns bread evenly and is easy to clean. I use it every morning.",
     "The tent leaked on the first night and a pole snapped in the wind.",
 ]
+STYLED_CUSTOMER_IDS = ["dana", "ingrid", "milo", "omar", "victor"]
 _OUTPUT_DIRECTORY = "run-demo"
-# 110 reviews need many steps and a high learning rate. At their default rate, the new modules would overfit.
 _TRAINING_FLAGS = {
     "data": str(SAMPLE_PATH),
-    "num_train_epochs": 5,
-    "per_device_train_batch_size": 5,
-    "validation_size": 0,
-    "test_size": 0,
+    "starter_corpus": True,
+    "num_train_epochs": 1,
+    "max_eval_samples": 0,
     "learning_rate": 1e-4,
-    "new_module_learning_rate": 5e-5,
-    "bias_learning_rate": 0.02,
+    "rating_weight": 1,
     "save_strategy": "no",
 }
 
@@ -44,7 +42,7 @@ def run(argv: list[str]) -> None:
     flags = vars(parser.parse_args(argv, argparse.Namespace(output_dir=_find_unused_directory(), **_TRAINING_FLAGS)))
     recipe = flags.pop("recipe", None)
 
-    log_message("Training on 110 model-written reviews by five customers, each with a style of their own.")
+    log_message("Training on model-written reviews. In the sample, five customers each have a style of their own.")
     trainer, _ = run_training(TrainingJob.from_flags(flags, recipe))
     _print_predictions(trainer.model.eval())
     _print_next_commands(flags["output_dir"])
@@ -56,9 +54,8 @@ def _find_unused_directory() -> str:
 
 
 def _print_predictions(model: HHRRSForConditionalGeneration) -> None:
-    history = ReviewTable(SAMPLE_PATH)
-    pipeline = HHRRSPipeline(model, history, device=model.device)
-    customer_ids = [*sorted(history.list_ids("customer")), None]
+    pipeline = HHRRSPipeline(model, ReviewTable(SAMPLE_PATH), device=model.device)
+    customer_ids = [*STYLED_CUSTOMER_IDS, None]
     for text in UNSEEN_TEXTS:
         print(f"\nAn unseen review: {text}")
         predictions = pipeline([{"text": text, "customer_id": customer_id} for customer_id in customer_ids])
@@ -70,8 +67,8 @@ def _print_next_commands(model_directory: str) -> None:
     # Under `make demo`, the virtual environment is not on the PATH.
     program = "hhrrs" if shutil.which("hhrrs") else shlex.join([sys.executable, "-m", "modeling_hhrrs"])
     model, sample = shlex.quote(model_directory), shlex.quote(str(SAMPLE_PATH))
-    print(f"\nThe model is in {model_directory}. To summarise a file with it, such as the sample:")
-    print(f"  {program} summarize {model} {sample} --history {sample}")
+    print(f"\nThe model is in {model_directory}. To fill in the missing titles of your own export:")
+    print(f"  {program} summarize {model} export.csv --only_missing --output titles.csv")
     print("To open the page:")
     print(f"  {program} app {model} --history {sample}")
     if list_missing_modules():

@@ -11,6 +11,7 @@ from .sample import Sample
 _MIN_ROW_COUNT = 5
 _NEARLY_ALL = 0.9
 _MIN_ROLE_WORD_COUNT = 3
+_MIN_TEXTS_PER_CATEGORY = 5
 
 
 def describes_product(sample: Sample, columns: Mapping[str, str], name: str) -> bool:
@@ -52,6 +53,17 @@ def repeats_across_ratings(sample: Sample, columns: Mapping[str, str], name: str
     return (
         row_count >= _MIN_ROW_COUNT and sum(map(len, groups)) >= _NEARLY_ALL * row_count and 2 * mixed_count > row_count
     )
+
+
+def holds_categories(sample: Sample, columns: Mapping[str, str], name: str) -> bool:
+    """Whether the column `name` has a few values for many texts, as a country, a status or a size has."""
+    if "text" not in columns:
+        return False
+    pairs = zip(sample.get_values(columns["text"]), sample.get_values(name), strict=True)
+    values_by_text = {
+        str(text): str(value) for text, value in pairs if not is_missing(value, "summary") and is_written_title(value)
+    }
+    return 0 < _MIN_TEXTS_PER_CATEGORY * len(set(values_by_text.values())) <= len(values_by_text)
 
 
 def holds_roles(sample: Sample, name: str) -> bool:

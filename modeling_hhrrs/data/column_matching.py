@@ -1,17 +1,28 @@
 """Chooses the column of each field, by the columns' names and a sample of their values."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ..reviews import COLUMN_FIELDS, FIELDS, HISTORY_FIELDS, FieldName, UserInputError
-from .column_contents import contains_parts, contains_titles, describes_product, holds_roles, repeats_across_ratings
+from .column_contents import (
+    contains_parts,
+    contains_titles,
+    describes_product,
+    holds_categories,
+    holds_roles,
+    repeats_across_ratings,
+)
 from .column_values import fits_field, get_rating, is_first_name, is_majority
-from .columns import JOIN_SEPARATOR, NameMatch, format_columns_flag, match_name, normalize_name
+from .columns import JOIN_SEPARATOR, NameMatch, format_columns_flag, match_name, normalize_name, split_terms
 from .dates import is_number
 from .sample import Sample
 from .text_parts import find_part_pair
 
 MAX_CANDIDATE_COLUMNS = 200
+_MAX_LISTED_COLUMNS = 5
+_REPLY_TERMS = frozenset({"reply", "response"})
+_IDENTIFIER = re.compile(r"(?=.*[\d/@])[!-~]+")  # such as an order's number, a URL or an e-mail address
 # The choice of a title or a customer depends on the text, the product and the rating, so those come first.
 _MATCHING_ORDER: tuple[FieldName, ...] = ("text", "product_id", "rating", "summary", "customer_id", "time")
 _MIN_DISTINCT_ID_FRACTION = 0.9  # an export can hold two versions of an edited review
@@ -49,7 +60,7 @@ def match_columns(
 
     Args:
         explicit_columns: The user's choices, which override the names. An empty name disables a field.
-        required: The fields that must have a column or, except for "text", be disabled.
+        required: With "text", that field must have a column. With "summary", no possible one may be left unread.
         previous_columns: The result for earlier files of the same source. It is kept where these columns have values,
             so that all files have the same kind of id.
     """
@@ -81,13 +92,14 @@ def match_columns(
     if "review_id" not in explicit_columns and (column := _choose_review_id_column(sample, matches, columns)):
         columns["review_id"] = column
 
-    for field in required:
-        if field not in columns and (field == "text" or field not in explicit_columns):
-            alternative = "" if field == "text" else f", or pass --columns {field}= if there is none"
-            raise UserInputError(
-                f"found no {field} column among {sample.format_names()}; "
-                f"name it with --columns {field}=NAME{alternative}"
-            )
+    if "text" in required and "text" not in columns:
+        raise UserInputError(f"found no text column among {sample.format_names()}; name it with --columns text=NAME")
+    lacks_summary = "summary" in required and "summary" not in (*columns, *explicit_columns)
+    if lacks_summary and (names := list_possible_summary_columns(sample, columns)):
+        raise UserInputError(
+            f"found no summary column, but {' or '.join(map(repr, names[:_MAX_LISTED_COLUMNS]))} may hold the titles; "
+            "name it with --columns summary=NAME, or pass --columns summary= if there is none"
+        )
     if not {"text", "summary"} & explicit_columns.keys():
         _check_text_and_summary_order(sample, columns)
     if "summary" in required and "text" not in explicit_columns and has_titles_in_texts(sample, columns):
@@ -113,6 +125,21 @@ def holds_other_content(sample: Sample, columns: Mapping[str, str], name: str, m
     if "product_id" not in columns and title_column and repeats_across_ratings(sample, columns, title_column):
         columns = {**columns, "product_id": title_column}
     return describes_product(sample, columns, name) or holds_roles(sample, name)
+
+
+def list_possible_summary_columns(sample: Sample, columns: Mapping[str, str]) -> list[str]:
+    """The columns that `columns` leaves unused, and that hold free text which is not of another field by its name."""
+    return [name for name in sample.list_unused_columns(columns) if _may_hold_titles(sample, columns, name)]
+
+
+def _may_hold_titles(sample: Sample, columns: Mapping[str, str], name: str) -> bool:
+    match, values = match_name(name), sample.get_present_values(name, "summary")
+    if (match and match.field not in ("text", "summary")) or _REPLY_TERMS.intersection(split_terms(name)):
+        return False
+    is_identifier = is_majority(lambda value: bool(_IDENTIFIER.fullmatch(str(value))), values)
+    if is_identifier or not fits_field(values, "summary") or fits_field(values, "time"):
+        return False
+    return not (describes_product(sample, columns, name) or holds_categories(sample, columns, name))
 
 
 def has_titles_in_texts(sample: Sample, columns: Mapping[str, str]) -> bool:

@@ -111,17 +111,6 @@ def find_disabled_column_warnings(sample: Sample, disabled_fields: Collection[st
             )
 
 
-def list_possible_summary_columns(sample: Sample, columns: Mapping[str, str]) -> list[str]:
-    """The columns that `columns` leaves unused, and that hold text which is not of another field by its name."""
-    matches = {name: match_name(name) for name in sample.list_unused_columns(columns)}
-    return [
-        name
-        for name, match in matches.items()
-        if (match is None or match.field in ("text", "summary"))
-        and fits_field(sample.get_present_values(name, "summary"), "summary")
-    ]
-
-
 def _has_unreadable_values(sample: Sample, name: str, field: FieldName) -> bool:
     """Whether the name of an unused column denotes `field`. "Published" and "Buyer" are often flags instead."""
     if not denotes_field(name, field):

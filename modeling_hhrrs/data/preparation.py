@@ -96,7 +96,7 @@ def prepare_data(
     Args:
         data: Anything that `load_reviews` accepts.
         rule: Applies unless `data` has its own splits. With neither, every row is in the training split.
-        required: The fields that must have a column.
+        required: As in `match_columns`.
         keep_near_copies: Skips `drop_near_copies`, which is also skipped for data from `write_prepared`.
         keep_all_rows: Also keeps the copies and the rows without a text, whose ids a history needs.
         add_posted_reviews: Whether to add the reviews of `options.store` that `data` lacks.

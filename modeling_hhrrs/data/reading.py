@@ -27,7 +27,7 @@ class Reader:
 
     Args:
         data: Anything that `load_reviews` accepts.
-        required: The fields that must have a column.
+        required: As in `match_columns`.
     """
 
     def __init__(self, data: object, options: ReadOptions | None = None, required: Iterable[str] = ("text",)) -> None:

@@ -24,6 +24,7 @@ from .column_matching import (
     check_candidate_count,
     find_alias_columns,
     holds_personal_names,
+    list_possible_summary_columns,
     match_columns,
     select_applicable_columns,
 )
@@ -31,7 +32,6 @@ from .column_values import KeyPath, Row, get_rating, get_value, is_first_name
 from .column_warnings import (
     find_column_warnings,
     find_disabled_column_warnings,
-    list_possible_summary_columns,
 )
 from .columns import denotes_field, format_columns_flag, is_candidate_column, normalize_name, parse_columns
 from .dates import AmbiguousDateError, DateParser, is_relative_date
@@ -75,7 +75,7 @@ class RowCleaner:
     Args:
         part: The part. It is read again only to decide about a date, an unreadable cell, a name or a repeated title.
         sample_rows: Its first rows.
-        required: The fields that must have a column.
+        required: As in `match_columns`.
         source_columns: The columns of the source's earlier parts. It is updated with those of this part.
     """
 

@@ -155,5 +155,7 @@ def _validate_run(run: Run) -> None:
         raise UserInputError(
             f"The row {run.name} sets {min(data_flags)}, but all runs share their data: pass it to hhrrs study."
         )
+    if run.typed_flags.get("starter_corpus"):
+        raise UserInputError(f"The row {run.name} sets starter_corpus, but all runs train on the study's data alone.")
     if unsupported_flags := run.typed_flags.keys() & _UNSUPPORTED_FLAGS:
         raise UserInputError(f"The row {run.name} sets {min(unsupported_flags)}, which a study's runs do not accept.")

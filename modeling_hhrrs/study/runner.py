@@ -174,6 +174,7 @@ class _StudyRunner:
     def _create_training_job(self, run: Run) -> TrainingJob:
         output_dir = self.data_directory / run.reference if run.reference else self.directory.get_model_path(run)
         flags = run.typed_flags | {"data": str(self.data_directory), "output_dir": str(output_dir)}
+        flags["starter_corpus"] = False
         if (bf16 := self.directory.find_inherited_bf16(run, self.all_runs)) is not None:
             flags["bf16"] = bf16
         return TrainingJob.from_flags(flags)

@@ -21,7 +21,7 @@ Settings = dict[str, object]
 
 # The settings that the first keys lacked, each with the value at which the code before it behaved. A key omits a
 # setting at that value, so stored results keep their keys. A new processor or training setting needs an entry here.
-ADDED_SETTINGS: Settings = get_earlier_settings(4)
+ADDED_SETTINGS: Settings = get_earlier_settings(4) | {"starter_corpus": False}
 
 _WITHOUT_EFFECT_ON_RESULTS = {"hub_token", "cuda_graphs", "logging_nan_inf_filter", "language", "trust_remote_code"}
 _LEARNING_RATES = ("learning_rate", "new_module_learning_rate", "bias_learning_rate")

@@ -11,22 +11,34 @@ from ..data.trained_texts import add_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
+from .starter_corpus import count_summaries
 
 
 def fit_to_reviews(
-    model: HHRRSForConditionalGeneration, reviews: pa.Table, extra_history: pa.Table | None = None
+    model: HHRRSForConditionalGeneration,
+    reviews: pa.Table,
+    extra_history: pa.Table | None = None,
+    starter_reviews: pa.Table | None = None,
 ) -> None:
     """Fits the rating prior, adds id embeddings, and records which reviews are read.
 
     Args:
         reviews: The training reviews.
         extra_history: Reviews that are not targets. The model reads their summaries, so evaluation must skip them too.
+        starter_reviews: The starter corpus, if it is trained on too. Its ratings are the prior only if `reviews` have
+            none.
     """
-    config, has_summaries = model.config, bool(pc.count(reviews["summary"]).as_py())
+    config, summary_count = model.config, count_summaries(reviews)
+    has_summaries = bool(summary_count) or starter_reviews is not None
     is_trained = config.rating_prior is not None or config.has_unrecorded_training or has_adapter(model)
     config.is_rating_only = not has_summaries and (config.is_rating_only or not is_trained)
     if model.is_recorded_before_adapter and _is_untrained_lora(model):
         config.has_unrecorded_training = False
+    if starter_reviews is None:
+        config.own_summary_count = None
+    else:
+        config.own_summary_count = (config.own_summary_count or 0) + summary_count
+        _fit_rating_prior(config, starter_reviews)
     _fit_rating_prior(config, reviews)
     id_pairs = zip(list_ids(reviews, "customer"), list_ids(reviews, "product"), strict=True)
     model.add_ids({"customer_id": customer_id, "product_id": product_id} for customer_id, product_id in id_pairs)

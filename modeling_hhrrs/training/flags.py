@@ -39,6 +39,13 @@ class JobOptions:
     language: str | None = field(
         default=None, metadata={"help": "The reviews' language codes for the model card, such as pt or de,fr."}
     )
+    starter_corpus: bool | None = field(
+        default=None,
+        metadata={
+            "help": "Also train on the package's model-written reviews. "
+            "By default, where the data are English and have few summaries."
+        },
+    )
     max_eval_samples: int = field(default=2000, metadata={"help": "The maximum number of validation reviews to score."})
     inner_dropout: bool = field(
         default=False,

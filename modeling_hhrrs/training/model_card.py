@@ -94,6 +94,7 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
         steps=summary.step_count,
         recipe=yaml.safe_dump(settings, sort_keys=False),
         data=_compute_data_statistics(summary.reviews) if summary.reviews else {},
+        has_starter_corpus=config.own_summary_count is not None,
         about=CARD_FOOTER,
     )
     return str(card)

@@ -31,6 +31,13 @@ from .history import select_history_reviews
 from .initialization import initialize_model
 from .runs import RunDirectory
 from .settings import MODEL_SETTINGS, Keywords
+from .starter_corpus import (
+    STARTER_LANGUAGE,
+    STARTER_RATING_SCALE,
+    count_summaries,
+    has_few_summaries,
+    read_starter_corpus,
+)
 from .text_fit import check_tokenizer_fit, fit_length_limits, read_card_languages
 from .trainer import HHRRSTrainer
 
@@ -117,6 +124,9 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
     _log_on_main_process(data)
 
     model = initialize_job_model(job, data.rating_scale)
+    starter_corpus = _resolve_starter_corpus(job, model, data.splits["train"])
+    if starter_corpus and data.rating_scale is None and not read_config(job.model_name_or_path)[1]:
+        model = initialize_job_model(job, STARTER_RATING_SCALE)  # with a rating head, which checks the summaries
     _adapt_to_texts(job, model, data.splits["train"])
     extra_history = None if job.history is None else _read_history(job.history, read_options, data, model.config)
     model.config.data_split = asdict(data.rule) if data.rule else None
@@ -131,6 +141,7 @@ def create_job_trainer(job: TrainingJob, callbacks: Sequence[TrainerCallback] = 
             callbacks=[ReleaseMemoryCallback(), *callbacks],
             extra_history=extra_history,
             rating_scale=data.rating_scale,
+            starter_corpus=starter_corpus,
         )
     assert isinstance(trainer.history, ReviewTable)
     # First, so that it logs before the progress bar opens.
@@ -158,6 +169,39 @@ def initialize_job_model(job: TrainingJob, rating_scale: int | None) -> HHRRSFor
 def _get_fixed_settings(job: TrainingJob) -> Keywords:
     """Returns the model's settings that `job` sets, or inherits from the run that it resumes."""
     return RunDirectory(str(job.training_arguments.output_dir)).get_inherited_settings() | dict(job.model_settings)
+
+
+def _resolve_starter_corpus(job: TrainingJob, model: HHRRSForConditionalGeneration, reviews: pa.Table) -> bool:
+    """Returns whether `job` adds the starter corpus to its training `reviews`, and logs what follows from that."""
+    is_added, is_trained = job.starter_corpus, read_config(job.model_name_or_path)[1]
+    if is_added is None:
+        is_added = RunDirectory(str(job.training_arguments.output_dir)).get_inherited_starter_corpus()
+    if is_added is None:
+        is_added = has_few_summaries(model.config, is_trained, reviews) and _has_starter_language(job, model, reviews)
+    summary_count = count_summaries(reviews)
+    if is_added:
+        _log_on_main_process(
+            f"{summary_count:,} of the training reviews have a summary. The model also trains on the starter corpus of "
+            "model-written English reviews; --starter_corpus false leaves it out."
+        )
+    elif not summary_count and (model.config.is_rating_only or not is_trained):
+        _log_on_main_process(
+            "No training review has a summary, so the model will predict only ratings. "
+            "With --starter_corpus true, it would learn summaries from model-written English reviews."
+        )
+    return is_added
+
+
+def _has_starter_language(job: TrainingJob, model: HHRRSForConditionalGeneration, reviews: pa.Table) -> bool:
+    """Returns whether `reviews` are in the starter corpus's language, as far as `job` and the backbone show it."""
+    if job.language:
+        return STARTER_LANGUAGE in job.language.split(",")
+    tokenizer = get_processor(model).tokenizer
+    if not check_tokenizer_fit(tokenizer, reviews):
+        return False
+    if languages := model.config.languages or read_card_languages(job.model_name_or_path):
+        return STARTER_LANGUAGE in languages
+    return check_tokenizer_fit(tokenizer, read_starter_corpus())
 
 
 def _adapt_to_texts(job: TrainingJob, model: HHRRSForConditionalGeneration, reviews: pa.Table) -> None:

@@ -135,6 +135,12 @@ class RunDirectory:
         changed_names = [name for name, value in get_earlier_settings(1).items() if value != getattr(HHRRSConfig, name)]
         return {name: self.identity["model"][name] for name in (*changed_names, *_CHANGED_DEFAULTS, *_LENGTH_LIMITS)}
 
+    def get_inherited_starter_corpus(self) -> bool | None:
+        """Returns whether the run that would be resumed trains on the starter corpus, or None if there is none."""
+        if not (self.identity and self.complete_checkpoints):
+            return None
+        return "starter_corpus" in self.identity["training"]
+
     def select_checkpoint(self, identity: RunIdentity, resume: str | Path | bool | None) -> Path | None:
         """Returns the checkpoint that `resume`, the value of `resume_from_checkpoint`, stands for.
 

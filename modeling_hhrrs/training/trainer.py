@@ -58,6 +58,7 @@ from .pushing import CheckpointUploader, UploadOptions
 from .runs import OutputLock, RunIdentity, remove_manifest
 from .saving import CheckpointCallback, check_deepspeed_config, stage_checkpoint
 from .settings import get_model_settings, get_training_settings
+from .starter_corpus import read_starter_corpus
 from .validation import (
     Evaluation,
     ReviewPredictionOutput,
@@ -89,6 +90,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         history: The reviews, or their `ReviewTable`, that histories are looked up in. By default, the training reviews.
         extra_history: Reviews that join the training reviews as history, but are not targets.
         rating_scale: The data's highest possible rating, where a trained model would infer another.
+        starter_corpus: Whether to train on the package's model-written English reviews as well as on `train_dataset`.
 
     The other arguments are those of `Seq2SeqTrainer`.
     """
@@ -116,6 +118,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         history: object = None,
         extra_history: object = None,
         rating_scale: int | None = None,
+        starter_corpus: bool = False,
     ) -> None:
         if (model is None) == (model_init is None):
             raise UserInputError("HHRRSTrainer needs either model or model_init, and not both.")
@@ -153,6 +156,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
         self._processor_argument = processing_class
         self._has_custom_collator = data_collator not in (None, self._get_processor())
         self._data_rating_scale = rating_scale
+        self._uses_starter_corpus = starter_corpus
         self.history = history if isinstance(history, HistorySource) else self._create_history(history)
         self.graphed_step: GraphedStep | None = None
 
@@ -198,7 +202,10 @@ class HHRRSTrainer(Seq2SeqTrainer):
         config = model.config
         check_adapter_type(self.model)
         check_rating_scales(config, processor, self._train_reviews, self._data_rating_scale)
+        self._starter_reviews = read_starter_corpus(config.rating_scale) if self._uses_starter_corpus else None
         if (reviews := self._train_reviews) is not None:
+            if self._starter_reviews is not None:
+                reviews = pa.concat_tables([reviews, self._starter_reviews])
             rows = select_labelled_rows(reviews, config.rating_task)
             self.train_dataset = ReviewDataset(reviews, self.history, processor, rows)
         model.processor = self.processing_class = self.callback_handler.processing_class = processor
@@ -301,11 +308,11 @@ class HHRRSTrainer(Seq2SeqTrainer):
 
     def _prepare_model(self) -> None:
         """Adds and freezes parameters, which must precede the optimizer and any distributed wrapper."""
-        assert self.train_dataset is not None
+        assert self.train_dataset is not None and self._train_reviews is not None
         self.train_dataset.examples.clear()  # the history or the processor may have changed since the last call
         self.last_evaluation = self._loaded_step = None
         with track_replaced_parameters(self.model, self.optimizer):
-            fit_to_reviews(self.hhrrs, self.train_dataset.reviews, self._extra_history)
+            fit_to_reviews(self.hhrrs, self._train_reviews, self._extra_history, self._starter_reviews)
         if isinstance(self.args, HHRRSTrainingArguments):
             self.args.derive_learning_rates()
             freeze_parameters(self.hhrrs, self.args)
@@ -458,11 +465,14 @@ class HHRRSTrainer(Seq2SeqTrainer):
     def get_run_identity(self) -> RunIdentity:
         """Returns the data's fingerprint and the settings, by which a resume recognizes its run."""
         model_settings = get_model_settings(self.hhrrs.config, self.processing_class)
-        return RunIdentity(data=self._data_fingerprint, model=model_settings, training=get_training_settings(self.args))
+        return RunIdentity(data=self._data_fingerprint, model=model_settings, training=self._get_training_settings())
+
+    def _get_training_settings(self) -> dict[str, object]:
+        return get_training_settings(self.args) | ({"starter_corpus": True} if self._uses_starter_corpus else {})
 
     @cached_property
     def _data_fingerprint(self) -> str:
-        tables = (self._train_reviews, self._extra_history)
+        tables = (self._train_reviews, self._extra_history, self._starter_reviews)
         return "+".join(compute_table_fingerprint(table) for table in tables if table is not None)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -499,7 +509,7 @@ class HHRRSTrainer(Seq2SeqTrainer):
     def _summarize_training(self) -> TrainingSummary:
         return TrainingSummary(
             config=self.hhrrs.config,
-            settings=get_training_settings(self.args) | get_model_settings(self.hhrrs.config, self.processing_class),
+            settings=self._get_training_settings() | get_model_settings(self.hhrrs.config, self.processing_class),
             reviews=self._train_reviews,
             metrics=self.last_evaluation.get_held_out_metrics(self.hhrrs) if self.last_evaluation else {},
             step_count=self._loaded_step or self.state.global_step,

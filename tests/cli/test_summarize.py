@@ -168,9 +168,9 @@ def test_only_missing_follows_an_explicit_summary_column(summarize, mock_pipelin
 
 def test_only_missing_publishes_no_product_name(summarize, mock_pipeline):
     rows = [{"text": f"good {index}", "sku": index % 2, "title": ["Mug", "Jug"][index % 2]} for index in range(6)]
-    assert "found no summary column" in summarize(rows, "--only_missing", fails=True).err
-    output_rows = summarize([row | {"Review Title": ""} for row in rows], "--only_missing").rows
-    assert get_column(output_rows, "final_summary") == ["good"] * 6
+    for further_columns in {}, {"Review Title": ""}:
+        output_rows = summarize([row | further_columns for row in rows], "--only_missing").rows
+        assert get_column(output_rows, "final_summary") == ["good"] * 6
 
 
 @pytest.mark.parametrize(("name", "flags"), [("out.jsonl", []), ("out.csv", ["--escape_formulas", "false"])])

@@ -115,7 +115,7 @@ def test_a_domain_recipe_downloads_filters_and_splits(train, tmp_path, recipe, s
     ("arguments", "expected"),
     [
         (["missing.csv"], "missing.csv"),
-        (["untitled.csv"], "no summary column among 'text', 'Top'"),
+        (["untitled.csv"], "no summary column, but 'Top' may hold"),
         (["DATA", "--recipe", "papr"], "'papr'"),
         (["DATA", "--recipe", "typo.yaml"], "learning_rat"),
         (["DATA", "--epochs", 1], "unrecognized arguments"),

@@ -1,7 +1,10 @@
+from contextlib import nullcontext
+
 import pytest
 from support.review_files import REVIEWS, ROWS, create_rows, format_csv, load_file, read_column, read_report, write_file
 
 from modeling_hhrrs import UserInputError, load_reviews
+from modeling_hhrrs.data.preparation import prepare_data
 from modeling_hhrrs.data.read_options import ReadOptions
 from modeling_hhrrs.reviews import FIELDS
 
@@ -215,3 +218,21 @@ def test_columns_override_model_columns_when_merged():
     options = ReadOptions(columns="text=Body,time=", model_columns="text=Prose,rating=Mark")
     assert options.merge_columns() == "text=Body,rating=Mark,time="
     assert ReadOptions().merge_columns() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "may_hold_titles"),
+    [
+        ("Country", ["United States", "Peru"] * 10, False),
+        ("Order", [f"A-{index}" for index in range(20)], False),
+        ("Photo", [f"https://example.com/{'a' * index}" for index in range(20)], False),
+        ("Shop reply", [f"Thank you, customer {index}" for index in range(20)], False),
+        ("Kopf", [f"Sehr gut {index}" for index in range(20)], True),
+        ("Kopf", ["Sehr gut", "Schlecht", *[""] * 18], True),
+        ("Kopf", ["Gut", "Toll", "Naja", "Mies", "Super", *["Five Stars"] * 15], True),
+    ],
+)
+def test_training_needs_a_summary_column_only_if_another_may_hold_titles(name, values, may_hold_titles):
+    rows = [{"text": f"review number {index}", name: value} for index, value in enumerate(values)]
+    with pytest.raises(UserInputError, match=name) if may_hold_titles else nullcontext():
+        assert prepare_data(rows, required=("text", "summary")).report["kept"] == 20
