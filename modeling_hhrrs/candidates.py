@@ -1,6 +1,7 @@
 """Collects each review's candidates for its summary: the search's results and the review's own quotes."""
 
 from array import array
+from itertools import pairwise
 from typing import NamedTuple
 
 from .generation_options import Options
@@ -35,6 +36,7 @@ def create_pool(
     quoted_words = [quote.words for quote in quotes]
     generated = _list_generated(processor, sequences, options["max_length"])
     generated = [candidate for candidate in generated if candidate.words not in quoted_words]
+    generated = [candidate for candidate in generated if not _is_repetitive(review, candidate)] or generated[:1]
     candidates = [*generated[: max(options.get("num_beams", 1) - len(quotes), 1)], *quotes]
     return CandidatePool(
         candidates or [_create_truncated_quote(processor, review, options)], fallbacks[:_FALLBACK_COUNT]
@@ -54,6 +56,15 @@ def _list_generated(processor: HHRRSProcessor, sequences: list[list[int]], max_l
             candidate = Candidate(text, token_ids, is_truncated=len(token_ids) >= max_length)
             candidates.setdefault(tuple(candidate.words), candidate)
     return list(candidates.values())
+
+
+def _is_repetitive(review: ReviewContext, candidate: Candidate) -> bool:
+    """Returns whether `candidate` doubles a word or ends in a repeated one, unless `review` or a habit does so too."""
+    words = candidate.words
+    bigrams = [(first, second) for first, second in pairwise(words) if first == second]
+    if words[-1:] and words[-1] in words[:-1]:
+        bigrams += pairwise(words[words.index(words[-1]) :])
+    return not review.supported_bigrams.issuperset(bigrams)
 
 
 def _list_quotes(processor: HHRRSProcessor, review: ReviewContext, options: Options) -> list[Candidate]:

@@ -14,6 +14,7 @@ from modeling_hhrrs import (
     SummaryScorer,
     UserInputError,
 )
+from modeling_hhrrs.candidates import create_pool
 from modeling_hhrrs.review_copies import normalize_words
 from modeling_hhrrs.token_bias import compute_token_bias
 
@@ -50,6 +51,21 @@ def test_only_a_candidate_that_passes_the_check_is_returned_as_passed(bart, min_
     summarize, _ = create_pipeline(bart, {"Good amp": (3, 0.5), "Poor case": (2, 0.9), "Fine cable": (1, 0.95)})
     (prediction,) = summarize(SENTENCES, summary_style="quote", min_confidence=min_confidence, num_return_sequences=4)
     assert tuple(prediction[name] for name in ("summary", "confidence", "needs_review", "alternatives")) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "summaries", "expected"),
+    [
+        ("good amp", ["good good amp", "good and good", "good amp, good case"], ["good amp, good case"]),
+        ("good good amp", ["good good", "amp amp"], ["good good"]),
+        ("good amp", ["amp amp", "good good"], ["amp amp"]),  # there is always a candidate
+    ],
+)
+def test_a_generated_summary_repeats_a_word_only_where_its_review_does(bart, text, summaries, expected):
+    processor, review = create_model(bart).processor, ReviewContext(text, False, {}, None, None)
+    options = {"summary_style": "generate", "max_length": 32, "num_beams": 4}
+    pool = create_pool(processor, review, processor.tokenizer(summaries)["input_ids"], options)
+    assert [candidate.text for candidate in pool.candidates] == expected
 
 
 def test_a_quote_is_the_fallback_for_generated_summaries_that_fail(bart):
