@@ -29,7 +29,7 @@ _TRAINING_FLAGS = {
     "starter_corpus": True,
     "num_train_epochs": 1,
     "max_eval_samples": 0,
-    "learning_rate": 1e-4,
+    "learning_rate": 1.5e-4,
     "rating_weight": 1,
     "save_strategy": "no",
 }
