@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from .pipeline_hhrrs import HHRRSPipeline as HHRRSPipeline
     from .processing_hhrrs import HHRRSProcessor as HHRRSProcessor
     from .rating_heads import RatingHead as RatingHead
+    from .report.options import ReportOptions as ReportOptions
+    from .report.runner import create_report as create_report
+    from .report.runner import write_report as write_report
     from .reviews import Prediction as Prediction
     from .reviews import Review as Review
     from .reviews import UserInputError as UserInputError
@@ -61,6 +64,9 @@ _MODULES = {
     "initialize_model": "training.initialization",
     "ReviewTable": "data.review_table",
     "load_reviews": "data.preparation",
+    "ReportOptions": "report.options",
+    "create_report": "report.runner",
+    "write_report": "report.runner",
 }
 __all__ = list(_MODULES)
 

@@ -21,7 +21,7 @@ _SENTENCE_END = re.compile(
     r"|(?<=[a-z]{2})\.(?=[A-Z])"  # the space is missing
     r"|[!?]+[\"”)]*\s*|[。！？।]+\s*"
 )
-_CLAUSE_SEPARATOR = re.compile(r"[,;:]\s+|\s[-–]+\s|(?:—|--|…|\.{2,})\s*|[，；：]")
+CLAUSE_SEPARATOR = re.compile(r"[,;:]\s+|\s[-–]+\s|(?:—|--|…|\.{2,})\s*|[，；：]")
 _BULLET = re.compile(r"^[-–—*•]+(?!\d)\s*")  # not a minus sign
 _TRAILING_PUNCTUATION = " .,;:-–—…。，；：।"
 _REPEATED_EXCLAMATION = re.compile(r"([!！])[!！]+$")
@@ -53,16 +53,16 @@ def find_quotes(text: str, is_truncated: bool = False) -> list[Quote]:
     sentences = split_sentences(text)
     quotes = []
     for sentence in sentences[:-1] if is_truncated else sentences:
-        if "?" not in sentence and "？" not in sentence:
+        if not is_question(sentence):
             quotes += _list_clause_runs(sentence)
-    return [quote for quote in quotes if WORD.search(quote.text) and _has_balanced_brackets(quote.text)]
+    return [quote for quote in quotes if WORD.search(quote.text) and has_balanced_brackets(quote.text)]
 
 
 def _list_clause_runs(sentence: str) -> list[Quote]:
     quotes = [Quote(format_quote(sentence), starts_sentence=True, ends_sentence=True)]
     if len(WORD.findall(sentence)) <= _MAX_UNSPLIT_WORD_COUNT:
         return quotes
-    separators = list(_CLAUSE_SEPARATOR.finditer(sentence))
+    separators = list(CLAUSE_SEPARATOR.finditer(sentence))
     starts = [0, *(separator.end() for separator in separators)]
     ends = [*(separator.start() for separator in separators), len(sentence)]
     for index, start in enumerate(starts):
@@ -72,11 +72,20 @@ def _list_clause_runs(sentence: str) -> list[Quote]:
     return quotes
 
 
+def is_question(sentence: str) -> bool:
+    return "?" in sentence or "？" in sentence
+
+
+def strip_quote(text: str) -> str:
+    """Removes a bullet before `text`, and any punctuation after it but one exclamation mark."""
+    return _REPEATED_EXCLAMATION.sub(r"\1", _BULLET.sub("", text.strip()).rstrip(_TRAILING_PUNCTUATION))
+
+
 def format_quote(text: str) -> str:
     """Gives `text` the form of a summary. A word with a capital inside, such as "iPad", keeps its spelling."""
-    text = _REPEATED_EXCLAMATION.sub(r"\1", _BULLET.sub("", text.strip()).rstrip(_TRAILING_PUNCTUATION))
+    text = strip_quote(text)
     return text[:1].upper() + text[1:] if text.partition(" ")[0].islower() else text
 
 
-def _has_balanced_brackets(text: str) -> bool:
+def has_balanced_brackets(text: str) -> bool:
     return text.count("(") == text.count(")") and text.count("“") == text.count("”") and text.count('"') % 2 == 0

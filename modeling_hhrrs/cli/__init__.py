@@ -13,6 +13,7 @@ COMMANDS = {
     "prepare": "clean and split reviews, and report on them",
     "train": "train a model, or fine-tune one",
     "summarize": "write a summary and a rating for each review",
+    "report": "report what customers praise and complain of in each product",
     "evaluate": "score a model on held-out reviews",
     "compare": "compare runs on the same reviews, with intervals and paired tests",
     "study": "train and score many recipes, seeds and settings, and tabulate them",
@@ -20,7 +21,7 @@ COMMANDS = {
     "app": "serve a page and an HTTP API",
     "push": "upload a model to the Hugging Face Hub",
     "export": "write a model that reads no history as a stock BART checkpoint",
-    "demo": "train on a small bundled sample, and show what the model writes",
+    "demo": "train the starter model on model-written reviews, and show what it writes",
 }
 _TRAINING_COMMANDS = ("train", "study", "demo")
 # torch raises a plain RuntimeError for a failed allocation on the CPU, so the message is all there is to test.

@@ -74,12 +74,19 @@ class ReviewTable(ReviewIndex):
 
     def reviews_of(self, entity_type: EntityType, entity_id: object) -> list[Review]:
         """Returns all reviews by a "customer" or of a "product", oldest first."""
+        return list(self.get_reviews_by_row(entity_type, entity_id).values())
+
+    def get_reviews_by_row(self, entity_type: EntityType, entity_id: object) -> dict[int, Review]:
+        """Returns the result of `reviews_of`, by each review's row, which for an initial review is its index."""
         with self._lock:
-            reviews = [
-                self._get_review(entry.row)
-                for entry in self._get_timeline(entity_type, clean_id(entity_id, entity_type))
-            ]
-        return [cast(Review, dict(review)) for review in reviews]
+            timeline = self._get_timeline(entity_type, clean_id(entity_id, entity_type))
+            reviews = {entry.row: self._get_review(entry.row) for entry in timeline}
+        return {row: cast(Review, dict(review)) for row, review in reviews.items()}
+
+    def list_product_timestamps(self) -> np.ndarray:
+        """Lists the result of `get_timestamp` for every review of a product."""
+        with self._lock:
+            return np.array([entry.time for timeline in self._timelines["product"].values() for entry in timeline])
 
     def attach_histories(self, review: Review, size: int, allow_later: bool = False) -> Review:
         with self._lock:

@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from ..data.identity import AmbiguousReviewError
 from ..data.review_table import clean_for_storage, clean_query
 from ..pipeline_hhrrs import HHRRSPipeline
+from ..report.options import ReportOptions
 from ..review_cleaning import clean_id
 from ..reviews import UserInputError
 from ..runtime.logging import log_message
@@ -24,6 +25,7 @@ from .batcher import Batcher, QueueFullError, map_reviews
 from .metrics import MetricsMiddleware, ServerMetrics
 from .middleware import AccessControlMiddleware, RedactedErrorMiddleware, RequestLimitMiddleware, create_error_response
 from .page import create_page_router
+from .reports import create_report_router
 from .schemas import (
     DeletedResponse,
     DeletedReviews,
@@ -50,6 +52,7 @@ def create_app(
     store: ReviewStore | None = None,
     password: str | None = None,
     include_page: bool = False,
+    report_options: ReportOptions | None = None,
 ) -> FastAPI:
     """The ASGI application. It must run with lifespan events, in one process.
 
@@ -59,6 +62,7 @@ def create_app(
         store: The store that owns that table. Without one, the routes that change the history answer 409.
         password: Required by every route. Without one, only a loopback `Host` is accepted.
         include_page: Adds the page, whose routes return customers' histories.
+        report_options: Those of `GET /products/{id}/report`.
     """
     metrics = ServerMetrics()
     batcher = Batcher(pipeline, max_queue_size, on_batch=metrics.record_batch)
@@ -107,6 +111,10 @@ def create_app(
         return PlainTextResponse(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(_create_history_router(store, pipeline.processor.rating_scale))
+    app.include_router(
+        create_report_router(batcher, report_options or ReportOptions()),
+        dependencies=[Depends(_reject_query_parameters)],
+    )
     if include_page:
         app.include_router(create_page_router(batcher))
     return app

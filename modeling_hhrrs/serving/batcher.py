@@ -69,7 +69,7 @@ class Batcher:
         self._batch_seconds = 0.0  # of the last batch
         self._queue: list[_QueueItem] = []
         self._queue_changed = asyncio.Event()
-        self._model_thread = ThreadPoolExecutor(1, "model")
+        self.model_thread = ThreadPoolExecutor(1, "model")
 
     async def predict(self, reviews: Sequence[RawReview], **options: object) -> list[Prediction]:
         """The pipeline's predictions. Cancelling the call drops those of its reviews that are still queued.
@@ -137,7 +137,7 @@ class Batcher:
             return
         try:
             predictions = await asyncio.get_running_loop().run_in_executor(
-                self._model_thread, lambda: self.pipeline([item.review for item in batch], **batch[0].options)
+                self.model_thread, lambda: self.pipeline([item.review for item in batch], **batch[0].options)
             )
         except Exception as error:
             if len(batch) > 1:  # retried one by one, so that the error reaches only the request that caused it

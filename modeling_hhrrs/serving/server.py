@@ -10,6 +10,7 @@ from ..data.read_options import ReadOptions
 from ..data.review_table import ReviewTable
 from ..data.tables import create_table
 from ..evaluation.inference import InferenceOptions, Predictor
+from ..report.options import ReportOptions
 from ..reviews import UserInputError
 from ..runtime.logging import log_message
 from .store import ReviewStore
@@ -47,7 +48,12 @@ def list_missing_modules() -> list[str]:
     return [name for name in _SERVE_EXTRA_MODULES if find_spec(name) is None]
 
 
-def run_server(options: ServerOptions, inference_options: InferenceOptions, read_options: ReadOptions) -> None:
+def run_server(
+    options: ServerOptions,
+    inference_options: InferenceOptions,
+    read_options: ReadOptions,
+    report_options: ReportOptions | None = None,
+) -> None:
     """Serves until SIGINT or SIGTERM, and then finishes the requests in progress."""
     if missing_modules := list_missing_modules():
         raise UserInputError(f"Serving needs {', '.join(missing_modules)}. {INSTALL_ADVICE}")
@@ -74,6 +80,7 @@ def run_server(options: ServerOptions, inference_options: InferenceOptions, read
             store=store,
             password=password,
             include_page=options.include_page,
+            report_options=report_options,
         )
         host = f"[{options.host}]" if listener.family == socket.AF_INET6 else options.host
         log_message(f"Serving on http://{host}:{listener.getsockname()[1]}")

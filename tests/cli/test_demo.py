@@ -22,5 +22,5 @@ def test_demo_keeps_its_model_in_a_new_directory_and_prints_commands_that_work(c
     calls = []
     monkeypatch.setattr(serve, "run_server", lambda *options: calls.append(options))
     cli(*get_printed_arguments("app"))
-    ((server_options, inference_options, _),) = calls
+    ((server_options, inference_options, *_),) = calls
     assert (server_options.port, server_options.include_page, inference_options.model) == (7860, True, "run-demo-2")

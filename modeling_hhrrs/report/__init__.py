@@ -1,0 +1,1 @@
+"""The report of what customers say about each product: `hhrrs report`."""

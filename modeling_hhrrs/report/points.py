@@ -1,0 +1,108 @@
+"""Groups a product's statements of one polarity into points, each with a quote that the others resemble."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..scoring_inputs import split_words
+
+MAX_POINT_COUNT = 10
+MIN_REVIEW_COUNT = 2
+# A statement supports a quote from this cosine similarity. The thresholds were chosen for the default encoder.
+_SUPPORT_SIMILARITY = 0.72
+# Statements that are this similar are on one topic, which gets one quote.
+_TOPIC_SIMILARITY = 0.6
+# The quotes are chosen among this many statements, so that time and memory are linear in the number of reviews.
+_MAX_SAMPLE_SIZE = 3000
+_TYPICAL_WORD_COUNT = 10
+
+
+@dataclass
+class StatementTable:
+    """Statements by column."""
+
+    texts: np.ndarray  # (statements,), of strings
+    review_indices: np.ndarray  # (statements,)
+    is_quotable: np.ndarray  # (statements,)
+    vectors: np.ndarray  # (statements, hidden), of unit length
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def select_rows(self, rows: np.ndarray | slice) -> "StatementTable":
+        return StatementTable(*(column[rows] for column in vars(self).values()))
+
+    def select_reviews(self, start: int, end: int) -> "StatementTable":
+        """Returns the statements of the reviews from `start` up to `end`. `review_indices` must be sorted."""
+        table = self.select_rows(slice(*np.searchsorted(self.review_indices, [start, end])))
+        return replace(table, review_indices=table.review_indices - start)
+
+
+def concatenate_tables(tables: Sequence[StatementTable]) -> StatementTable:
+    return StatementTable(*map(np.concatenate, zip(*(vars(table).values() for table in tables), strict=True)))
+
+
+class Cluster(NamedTuple):
+    quote: str
+    quote_review_index: int
+    vector: np.ndarray
+    review_indices: list[int]
+
+
+def find_clusters(statements: StatementTable) -> list[Cluster]:
+    """Finds the points that most reviews make, most frequent first. A statement supports only its nearest quote."""
+    quotes = _select_quotes(statements)
+    if not len(quotes):
+        return []
+    similarities = statements.vectors @ quotes.vectors.T
+    nearest_quotes = np.where(similarities.max(1) >= _SUPPORT_SIMILARITY, similarities.argmax(1), -1)
+    clusters = [
+        Cluster(text, int(review_index), vector, np.unique(statements.review_indices[nearest_quotes == index]).tolist())
+        for index, (text, review_index, vector) in enumerate(
+            zip(quotes.texts, quotes.review_indices, quotes.vectors, strict=True)
+        )
+    ]
+    clusters = [cluster for cluster in clusters if len(cluster.review_indices) >= MIN_REVIEW_COUNT]
+    return sorted(clusters, key=lambda cluster: -len(cluster.review_indices))
+
+
+def count_supporting_reviews(statements: StatementTable, cluster: Cluster) -> int:
+    is_support = statements.vectors @ cluster.vector >= _SUPPORT_SIMILARITY
+    return len(np.unique(statements.review_indices[is_support]))
+
+
+def _select_quotes(statements: StatementTable) -> StatementTable:
+    """Greedily takes a quote from the densest group of statements that no earlier quote covers."""
+    sample = statements.select_rows(np.sort(np.random.default_rng(0).permutation(len(statements))[:_MAX_SAMPLE_SIZE]))
+    similarities = sample.vectors @ sample.vectors.T
+    is_other_review = sample.review_indices[:, None] != sample.review_indices
+    is_neighbor = (similarities >= _TOPIC_SIMILARITY) & is_other_review
+    is_support = (similarities >= _SUPPORT_SIMILARITY) & is_other_review
+    is_uncovered = np.ones(len(sample), bool)
+    rows: list[int] = []
+    while len(rows) < MAX_POINT_COUNT:
+        is_candidate = sample.is_quotable & is_uncovered & (is_support & is_uncovered).any(1)
+        if not is_candidate.any():
+            break
+        center = np.where(is_candidate, (is_neighbor & is_uncovered).sum(1), 0).argmax()
+        members = (similarities[center] >= _TOPIC_SIMILARITY) & is_uncovered
+        options = np.flatnonzero(members & is_candidate)
+        rows.append(options[_compute_typicality(sample.texts[options], sample.texts[members]).argmax()])
+        is_uncovered &= similarities[rows[-1]] < _TOPIC_SIMILARITY
+    return sample.select_rows(np.array(rows, dtype=int))
+
+
+def _compute_typicality(texts: Sequence[str], member_texts: Sequence[str]) -> np.ndarray:
+    """Computes the overlap in words and bigrams of each of `texts` with `member_texts`, relative to its length."""
+
+    def list_ngrams(text: str) -> set[object]:
+        words = split_words(text)
+        return {*words, *pairwise(words)}
+
+    counts = Counter(ngram for text in member_texts for ngram in list_ngrams(text))
+    overlaps = [sum(counts[ngram] - 1 for ngram in list_ngrams(text)) for text in texts]
+    return np.array(overlaps) / [len(split_words(text)) + _TYPICAL_WORD_COUNT for text in texts]
