@@ -14,7 +14,6 @@ COLUMNS = {
     "product_id": "sku",
     "time": "date",
     "rating": "stars",
-    "summary": "Heading",
     "text": "body",
 }
 
@@ -32,7 +31,7 @@ def list_documented_commands():
 def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, start_server, bart, tmp_path, monkeypatch):
     reviews = [review | {"review_id": f"r{index}"} for index, review in enumerate(generate_reviews(700))]
     for index in range(0, 600, 30):
-        reviews[index] |= {"customer_id": "bob", "summary": "Five Stars" if index % 60 else ""}
+        reviews[index] |= {"customer_id": "bob"}
     write_export(tmp_path / "export.csv", reviews[:600])
     write_export(tmp_path / "new.csv", reviews[600:])
     monkeypatch.chdir(tmp_path)
@@ -45,7 +44,7 @@ def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, star
         elif arguments[0] == "serve":
             _, client = start_server(*arguments)
         elif arguments[0] == "train":  # a later flag overrides an earlier one
-            cli("train", "--model_name_or_path", bart, "--max_steps", 4, "--bf16", "false", *arguments[1:])
+            cli("train", "--model_name_or_path", bart, "--max_steps", 4, "--bf16", "false", "--language", "en", *arguments[1:])
         else:
             cli(*arguments)
     deleted_counts = [client.request("DELETE", f"/customers/{name}").body["deleted"] for name in ("ann", "bob")]
@@ -56,7 +55,4 @@ def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, star
     assert changes == [{"stored": 1, "review_ids": ["r1042"]}, {"deleted": 20}]
     assert deleted_counts == [1, 0]  # the updated server has the posted review, and not the erased customer
     for row in map(json.loads, (tmp_path / "titles.jsonl").read_text().splitlines()):
-        if row["Buyer"] == "bob":
-            assert row["final_summary"] == (None if row["needs_review"] else row["predicted_summary"])
-        else:
-            assert row["final_summary"] == row["Heading"]
+        assert row["final_summary"] == (None if row["needs_review"] else row["predicted_summary"])
