@@ -13,7 +13,7 @@ from ..scoring_inputs import split_words
 MAX_POINT_COUNT = 10
 MIN_REVIEW_COUNT = 2
 # A statement supports a quote from this cosine similarity. The thresholds were chosen for the default encoder.
-_SUPPORT_SIMILARITY = 0.72
+_SUPPORT_SIMILARITY = 0.78
 # Statements that are this similar are on one topic, which gets one quote.
 _TOPIC_SIMILARITY = 0.6
 # The quotes are chosen among this many statements, so that time and memory are linear in the number of reviews.
