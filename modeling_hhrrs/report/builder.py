@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, timedelta
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.stats import hypergeom
 from ..history_timelines import UNDATED, get_timestamp
 from ..reviews import EPOCH
 from .opinions import OpinionFinder, Opinions
-from .points import Cluster, StatementTable, count_supporting_reviews, find_clusters
+from .points import Cluster, StatementTable, count_similar_reviews, find_clusters
 from .ratings import compute_mean_rating, compute_rating_trend, count_ratings, find_rating_mismatches
 from .schema import LatestPeriod, Point, ProductReport, ReportedReview, RisingComplaint
 
@@ -61,7 +62,7 @@ def _build_product_report(
         dates = np.array([review.time for review in reviews], "datetime64[D]")
         start, end = map(np.datetime64, period)
         is_latest, is_earlier = (dates >= start) & (dates <= end), dates < start  # both are false without a date
-        latest, earlier = ([reviews[row] for row in np.flatnonzero(mask)] for mask in (is_latest, is_earlier))
+        latest, earlier = (list(compress(reviews, mask)) for mask in (is_latest, is_earlier))
         latest_period = LatestPeriod(
             start=str(period.start),
             end=str(period.end),
@@ -99,12 +100,14 @@ def _find_rising_complaints(
     statements: StatementTable, reviews: Sequence[ReportedReview], is_latest: np.ndarray, is_earlier: np.ndarray
 ) -> Iterator[RisingComplaint]:
     """Yields the complaints of the reviews in `is_latest` that are significantly rarer in those of `is_earlier`."""
-    earlier_statements = statements.select_rows(is_earlier[statements.review_indices])
+    latest, earlier = (statements.select_rows(mask[statements.review_indices]) for mask in (is_latest, is_earlier))
     dated_count = is_latest.sum() + is_earlier.sum()
-    for cluster in find_clusters(statements.select_rows(is_latest[statements.review_indices])):
-        count, earlier_count = len(cluster.review_indices), count_supporting_reviews(earlier_statements, cluster)
-        if hypergeom.sf(count - 1, dated_count, count + earlier_count, is_latest.sum()) < _MAX_RISE_P_VALUE:
-            yield {**_create_point(cluster, reviews), "earlier_review_count": earlier_count}
+    for cluster in find_clusters(latest):
+        # The quote is from the latest period, so its wording alone would often seem new. Its topic must rise too.
+        counts, earlier_counts = (np.array(count_similar_reviews(table, cluster)) for table in (latest, earlier))
+        p_values = hypergeom.sf(counts - 1, dated_count, counts + earlier_counts, is_latest.sum())
+        if p_values.max() < _MAX_RISE_P_VALUE:
+            yield {**_create_point(cluster, reviews), "earlier_review_count": int(earlier_counts[0])}
 
 
 def _create_digest(praise: list[Point], complaints: list[Point]) -> str:

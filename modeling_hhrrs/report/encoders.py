@@ -37,7 +37,7 @@ class TextEncoders:
         executor: Executor | None = None,
     ) -> None:
         check_report_support(model)
-        self.config, self._model, self._executor = model.config, model, executor
+        self.config, self._model, self._executor = model.config, model.eval(), executor
         self._max_length = get_processor(model).max_review_length
         self._sentence_tokenizer = AutoTokenizer.from_pretrained(sentence_encoder)
         self._sentence_encoder = AutoModel.from_pretrained(sentence_encoder).to(model.device)
@@ -70,7 +70,7 @@ class TextEncoders:
     def _map_batches(self, function: Callable[[list[str]], Tensor], texts: Sequence[str]) -> np.ndarray:
         """Applies `function` to batches of the distinct `texts` of similar length."""
         distinct_texts = sorted(dict.fromkeys(texts), key=len, reverse=True)
-        run_batch = torch.inference_mode()(function)
+        run_batch = torch.no_grad()(function)
         outputs = [
             (self._executor.submit(run_batch, batch).result() if self._executor else run_batch(batch)).cpu().numpy()
             for batch in batched(distinct_texts, _BATCH_SIZE)

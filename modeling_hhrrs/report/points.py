@@ -70,9 +70,14 @@ def find_clusters(statements: StatementTable) -> list[Cluster]:
     return sorted(clusters, key=lambda cluster: -len(cluster.review_indices))
 
 
-def count_supporting_reviews(statements: StatementTable, cluster: Cluster) -> int:
-    is_support = statements.vectors @ cluster.vector >= _SUPPORT_SIMILARITY
-    return len(np.unique(statements.review_indices[is_support]))
+def count_similar_reviews(statements: StatementTable, cluster: Cluster) -> tuple[int, int]:
+    """Counts the reviews in `statements` that support the quote of `cluster`, and those that are on its topic."""
+    similarities = statements.vectors @ cluster.vector
+    support_count, topic_count = (
+        len(np.unique(statements.review_indices[similarities >= threshold]))
+        for threshold in (_SUPPORT_SIMILARITY, _TOPIC_SIMILARITY)
+    )
+    return support_count, topic_count
 
 
 def _select_quotes(statements: StatementTable) -> StatementTable:
@@ -96,7 +101,7 @@ def _select_quotes(statements: StatementTable) -> StatementTable:
     return sample.select_rows(np.array(rows, dtype=int))
 
 
-def _compute_typicality(texts: Sequence[str], member_texts: Sequence[str]) -> np.ndarray:
+def _compute_typicality(texts: np.ndarray, member_texts: np.ndarray) -> np.ndarray:
     """Computes the overlap in words and bigrams of each of `texts` with `member_texts`, relative to its length."""
 
     def list_ngrams(text: str) -> set[object]:

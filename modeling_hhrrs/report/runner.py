@@ -55,9 +55,8 @@ def create_report(
     period = find_latest_period(np.array([get_timestamp(review.time) for review in reviews]), options.period_days)
     finder = OpinionFinder(TextEncoders(model, options.sentence_encoder))
     with tqdm(total=len(reviews), unit="review") as progress:
-        return {
-            "products": sort_by_priority(build_product_reports(finder, reviews_by_product, period, progress.update))
-        }
+        products = list(build_product_reports(finder, reviews_by_product, period, progress.update))
+    return {"products": sort_by_priority(products)}
 
 
 def _read_reviews_by_product(

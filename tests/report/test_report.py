@@ -87,6 +87,12 @@ def test_a_complaint_is_rising_only_if_it_was_rarer_before_and_ranks_its_product
     assert jug["rising_complaints"] == []
 
 
+def test_a_new_wording_of_an_old_complaint_is_not_rising(report_on):
+    earlier = [("The lid leaks water everywhere now", 2, "2024-01-15")] * 30
+    (mug,) = report_on(create_reviews("mug", *earlier, *[("The lid leaks", 2, "2024-06-30")] * 4))
+    assert mug["rising_complaints"] == []
+
+
 def test_texts_alone_give_one_products_report(report_on, tmp_path):
     (product,) = report_on([{"text": "The zip broke today"}, {"text": "The zip broke"}, {"text": "?"}])
     assert product["product_id"] is None and product["mean_rating"] is None and len(product["complaints"]) == 1

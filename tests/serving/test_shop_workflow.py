@@ -44,7 +44,18 @@ def test_documented_commands_lead_from_an_export_to_an_updated_service(cli, star
         elif arguments[0] == "serve":
             _, client = start_server(*arguments)
         elif arguments[0] == "train":  # a later flag overrides an earlier one
-            cli("train", "--model_name_or_path", bart, "--max_steps", 4, "--bf16", "false", "--language", "en", *arguments[1:])
+            cli(
+                "train",
+                "--model_name_or_path",
+                bart,
+                "--max_steps",
+                4,
+                "--bf16",
+                "false",
+                "--language",
+                "en",
+                *arguments[1:],
+            )
         else:
             cli(*arguments)
     deleted_counts = [client.request("DELETE", f"/customers/{name}").body["deleted"] for name in ("ann", "bob")]
