@@ -12,9 +12,12 @@ from ..scoring_inputs import split_words
 
 MAX_POINT_COUNT = 10
 MIN_REVIEW_COUNT = 2
-# A statement supports a quote from this cosine similarity. The thresholds were chosen for the default encoder.
-_SUPPORT_SIMILARITY = 0.78
-# Statements that are this similar are on one topic, which gets one quote.
+# The thresholds are cosine similarities, chosen for the default encoder. Among more statements, a given similarity is
+# more often a coincidence, so the threshold for supporting a quote rises between these two numbers of statements.
+_STATEMENT_COUNTS, _SUPPORT_SIMILARITIES = (15, 120), (0.5, 0.78)
+# It also lies this far from the statements' mean similarity towards 1, since all may share a word such as "movie".
+_MIN_MARGIN = 0.35
+# Statements that are this similar, or that support each other, are on one topic, which gets one quote.
 _TOPIC_SIMILARITY = 0.6
 # The quotes are chosen among this many statements, so that time and memory are linear in the number of reviews.
 _MAX_SAMPLE_SIZE = 3000
@@ -46,27 +49,34 @@ def concatenate_tables(tables: Sequence[StatementTable]) -> StatementTable:
     return StatementTable(*map(np.concatenate, zip(*(vars(table).values() for table in tables), strict=True)))
 
 
+class Thresholds(NamedTuple):
+    support: float
+    topic: float
+
+
 class Cluster(NamedTuple):
     quote: str
     quote_review_index: int
     vector: np.ndarray
+    thresholds: Thresholds
     review_indices: list[int]
 
 
 def find_clusters(statements: StatementTable) -> list[Cluster]:
     """Finds the points that most reviews make, most frequent first. A statement supports only its nearest quote."""
-    quotes = _select_quotes(statements)
+    if len(statements) < MIN_REVIEW_COUNT:
+        return []
+    thresholds = _choose_thresholds(statements)
+    quotes = _select_quotes(statements, thresholds)
     if not len(quotes):
         return []
     similarities = statements.vectors @ quotes.vectors.T
-    nearest_quotes = np.where(similarities.max(1) >= _SUPPORT_SIMILARITY, similarities.argmax(1), -1)
-    clusters = [
-        Cluster(text, int(review_index), vector, np.unique(statements.review_indices[nearest_quotes == index]).tolist())
-        for index, (text, review_index, vector) in enumerate(
-            zip(quotes.texts, quotes.review_indices, quotes.vectors, strict=True)
-        )
-    ]
-    clusters = [cluster for cluster in clusters if len(cluster.review_indices) >= MIN_REVIEW_COUNT]
+    nearest_quotes = np.where(similarities.max(1) >= thresholds.support, similarities.argmax(1), -1)
+    clusters = []
+    for index, (quote, vector) in enumerate(zip(quotes.texts, quotes.vectors, strict=True)):
+        review_indices = np.unique(statements.review_indices[nearest_quotes == index]).tolist()
+        if len(review_indices) >= MIN_REVIEW_COUNT:
+            clusters.append(Cluster(quote, int(quotes.review_indices[index]), vector, thresholds, review_indices))
     return sorted(clusters, key=lambda cluster: -len(cluster.review_indices))
 
 
@@ -74,19 +84,27 @@ def count_similar_reviews(statements: StatementTable, cluster: Cluster) -> tuple
     """Counts the reviews in `statements` that support the quote of `cluster`, and those that are on its topic."""
     similarities = statements.vectors @ cluster.vector
     support_count, topic_count = (
-        len(np.unique(statements.review_indices[similarities >= threshold]))
-        for threshold in (_SUPPORT_SIMILARITY, _TOPIC_SIMILARITY)
+        len(np.unique(statements.review_indices[similarities >= threshold])) for threshold in cluster.thresholds
     )
     return support_count, topic_count
 
 
-def _select_quotes(statements: StatementTable) -> StatementTable:
+def _choose_thresholds(statements: StatementTable) -> Thresholds:
+    count, vector_sum = len(statements), statements.vectors.sum(0, dtype=float)
+    mean_similarity = (vector_sum @ vector_sum - count) / (count * (count - 1))
+    by_count = np.interp(np.log(count), np.log(_STATEMENT_COUNTS), _SUPPORT_SIMILARITIES)
+    by_margin = mean_similarity + _MIN_MARGIN * (1 - mean_similarity)
+    support = float(np.clip(by_margin, by_count, _SUPPORT_SIMILARITIES[-1]))
+    return Thresholds(support, topic=min(support, _TOPIC_SIMILARITY))
+
+
+def _select_quotes(statements: StatementTable, thresholds: Thresholds) -> StatementTable:
     """Greedily takes a quote from the densest group of statements that no earlier quote covers."""
     sample = statements.select_rows(np.sort(np.random.default_rng(0).permutation(len(statements))[:_MAX_SAMPLE_SIZE]))
     similarities = sample.vectors @ sample.vectors.T
     is_other_review = sample.review_indices[:, None] != sample.review_indices
-    is_neighbor = (similarities >= _TOPIC_SIMILARITY) & is_other_review
-    is_support = (similarities >= _SUPPORT_SIMILARITY) & is_other_review
+    is_neighbor = (similarities >= thresholds.topic) & is_other_review
+    is_support = (similarities >= thresholds.support) & is_other_review
     is_uncovered = np.ones(len(sample), bool)
     rows: list[int] = []
     while len(rows) < MAX_POINT_COUNT:
@@ -94,10 +112,10 @@ def _select_quotes(statements: StatementTable) -> StatementTable:
         if not is_candidate.any():
             break
         center = np.where(is_candidate, (is_neighbor & is_uncovered).sum(1), 0).argmax()
-        members = (similarities[center] >= _TOPIC_SIMILARITY) & is_uncovered
+        members = (similarities[center] >= thresholds.topic) & is_uncovered
         options = np.flatnonzero(members & is_candidate)
         rows.append(options[_compute_typicality(sample.texts[options], sample.texts[members]).argmax()])
-        is_uncovered &= similarities[rows[-1]] < _TOPIC_SIMILARITY
+        is_uncovered &= similarities[rows[-1]] < thresholds.topic
     return sample.select_rows(np.array(rows, dtype=int))
 
 

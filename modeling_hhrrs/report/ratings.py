@@ -42,12 +42,14 @@ def find_rating_mismatches(reviews: Sequence[ReportedReview], probabilities: np.
         if review.rating is None:
             continue
         probability = float(row[review.rating - 1] / (row[review.rating - 1] + row[-review.rating]))
-        if probability < MAX_MISMATCH_PROBABILITY:
+        predicted_rating = int(row.argmax()) + 1
+        is_distant = 2 * abs(predicted_rating - review.rating) >= len(row) - 1  # by half of the scale
+        if probability < MAX_MISMATCH_PROBABILITY and is_distant:
             mismatches.append(
                 {
                     "review_id": review.review_id,
                     "rating": review.rating,
-                    "predicted_rating": int(row.argmax()) + 1,
+                    "predicted_rating": predicted_rating,
                     "probability": probability,
                     "summary": review.summary,
                     "text": review.text,

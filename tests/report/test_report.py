@@ -97,7 +97,16 @@ def test_texts_alone_give_one_products_report(report_on, tmp_path):
     (product,) = report_on([{"text": "The zip broke today"}, {"text": "The zip broke"}, {"text": "?"}])
     assert product["product_id"] is None and product["mean_rating"] is None and len(product["complaints"]) == 1
     write_report({"products": [product]}, tmp_path / "report.html")
-    assert "None" not in (tmp_path / "report.html").read_text().replace("None was found", "")
+    assert "None" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("other_count", "expected"), [(8, [[0, 1]]), (200, [])])
+def test_loosely_similar_statements_make_a_point_only_among_few(other_count, expected):
+    count = 2 + other_count
+    vectors = np.eye(count)
+    vectors[1, :2] = 0.6, 0.8
+    table = StatementTable(np.full(count, "a b", object), np.arange(count), np.ones(count, bool), vectors)
+    assert [cluster.review_indices for cluster in find_clusters(table)] == expected
 
 
 def test_the_memory_for_one_product_is_linear():

@@ -196,7 +196,7 @@ function describeStars({ prediction, summary_without_rating }) {
 
 function describeCheck({ confidence, needs_review }) {
   if (confidence === null) return "Not checked against the review, because the scorer is off.";
-  const sentence = `${formatPercent(confidence)} confident that it is true to the review and its stars.`;
+  const sentence = `${formatPercent(confidence)} confident that it is true to the review.`;
   return needs_review ? `Needs review, so do not publish it unread: only ${sentence}` : sentence;
 }
 
