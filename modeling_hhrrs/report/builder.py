@@ -11,7 +11,7 @@ from scipy.stats import hypergeom
 from ..history_timelines import UNDATED, get_timestamp
 from ..reviews import EPOCH
 from .opinions import OpinionFinder, Opinions
-from .points import Cluster, StatementTable, count_similar_reviews, find_clusters
+from .points import Cluster, StatementTable, choose_thresholds, count_similar_reviews, find_clusters
 from .ratings import compute_mean_rating, compute_rating_trend, count_ratings, find_rating_mismatches
 from .schema import LatestPeriod, Point, ProductReport, ReportedReview, RisingComplaint
 
@@ -102,7 +102,7 @@ def _find_rising_complaints(
     """Yields the complaints of the reviews in `is_latest` that are significantly rarer in those of `is_earlier`."""
     latest, earlier = (statements.select_rows(mask[statements.review_indices]) for mask in (is_latest, is_earlier))
     dated_count = is_latest.sum() + is_earlier.sum()
-    for cluster in find_clusters(latest):
+    for cluster in find_clusters(latest, choose_thresholds(statements)):
         # The quote is from the latest period, so its wording alone would often seem new. Its topic must rise too.
         counts, earlier_counts = (np.array(count_similar_reviews(table, cluster)) for table in (latest, earlier))
         p_values = hypergeom.sf(counts - 1, dated_count, counts + earlier_counts, is_latest.sum())

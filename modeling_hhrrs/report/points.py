@@ -17,6 +17,7 @@ MIN_REVIEW_COUNT = 2
 _STATEMENT_COUNTS, _SUPPORT_SIMILARITIES = (15, 120), (0.5, 0.78)
 # It also lies this far from the statements' mean similarity towards 1, since all may share a word such as "movie".
 _MIN_MARGIN = 0.35
+_PSEUDOCOUNT = 10  # of unrelated pairs in that mean, so that two statements do not set their own threshold
 # Statements that are this similar, or that support each other, are on one topic, which gets one quote.
 _TOPIC_SIMILARITY = 0.6
 # The quotes are chosen among this many statements, so that time and memory are linear in the number of reviews.
@@ -62,11 +63,9 @@ class Cluster(NamedTuple):
     review_indices: list[int]
 
 
-def find_clusters(statements: StatementTable) -> list[Cluster]:
+def find_clusters(statements: StatementTable, thresholds: Thresholds | None = None) -> list[Cluster]:
     """Finds the points that most reviews make, most frequent first. A statement supports only its nearest quote."""
-    if len(statements) < MIN_REVIEW_COUNT:
-        return []
-    thresholds = _choose_thresholds(statements)
+    thresholds = thresholds or choose_thresholds(statements)
     quotes = _select_quotes(statements, thresholds)
     if not len(quotes):
         return []
@@ -89,10 +88,10 @@ def count_similar_reviews(statements: StatementTable, cluster: Cluster) -> tuple
     return support_count, topic_count
 
 
-def _choose_thresholds(statements: StatementTable) -> Thresholds:
+def choose_thresholds(statements: StatementTable) -> Thresholds:
     count, vector_sum = len(statements), statements.vectors.sum(0, dtype=float)
-    mean_similarity = (vector_sum @ vector_sum - count) / (count * (count - 1))
-    by_count = np.interp(np.log(count), np.log(_STATEMENT_COUNTS), _SUPPORT_SIMILARITIES)
+    mean_similarity = (vector_sum @ vector_sum - count) / (count * (count - 1) + _PSEUDOCOUNT)
+    by_count = np.interp(np.log(max(count, 1)), np.log(_STATEMENT_COUNTS), _SUPPORT_SIMILARITIES)
     by_margin = mean_similarity + _MIN_MARGIN * (1 - mean_similarity)
     support = float(np.clip(by_margin, by_count, _SUPPORT_SIMILARITIES[-1]))
     return Thresholds(support, topic=min(support, _TOPIC_SIMILARITY))

@@ -100,7 +100,7 @@ def test_texts_alone_give_one_products_report(report_on, tmp_path):
     assert "None" not in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("other_count", "expected"), [(8, [[0, 1]]), (200, [])])
+@pytest.mark.parametrize(("other_count", "expected"), [(0, [[0, 1]]), (8, [[0, 1]]), (200, [])])
 def test_loosely_similar_statements_make_a_point_only_among_few(other_count, expected):
     count = 2 + other_count
     vectors = np.eye(count)
