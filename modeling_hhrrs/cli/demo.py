@@ -19,7 +19,7 @@ from .flags import Parser
 
 SAMPLE_PATH = Path(__file__).with_name("sample_reviews.jsonl")
 UNSEEN_TEXTS = [
-    "This toaster browns bread evenly and is easy to clean. I use it every morning.",
+    "We took it on a long trip with the kids last summer and it was really easy to use even when we were all tired.",
     "The tent leaked on the first night and a pole snapped in the wind.",
 ]
 STYLED_CUSTOMER_IDS = ["dana", "ingrid", "milo", "omar", "victor"]

@@ -11,7 +11,7 @@ from ..data.reading import read_table
 STARTER_CORPUS_PATH = Path(__file__).with_suffix(".jsonl")
 STARTER_RATING_SCALE = 5
 STARTER_LANGUAGE = "en"
-# From this many summaries of the user's own, the corpus no longer helps. docs/results.md has the measurement.
+# From this many summaries of the user's own, the corpus is left out. docs/results.md has the evidence.
 SUFFICIENT_SUMMARY_COUNT = 1000
 
 

@@ -126,7 +126,7 @@ def test_more_than_256_reviews_get_413(client):
 
 def test_openapi_describes_the_routes_and_the_page_is_absent(client):
     paths = client.request("GET", "/openapi.json").body["paths"]
-    assert set(paths) == {"/summarize", "/reviews", "/customers/{id}", "/health", "/metrics"}
+    assert set(paths) == {"/summarize", "/reviews", "/customers/{id}", "/products/{id}/report", "/health", "/metrics"}
     assert client.request("GET", "/")[:2] == (404, {"error": "Not Found"})
 
 
