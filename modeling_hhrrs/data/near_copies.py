@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ..history_timelines import MAX_COPY_CANDIDATES
 from ..review_copies import MIN_IDENTIFYING_LENGTH, get_copy_key, is_repost, normalize_words
-from .tables import get_timestamps
+from .tables import get_text_mask, get_timestamps
 
 _BATCH_SIZE = 50_000
 
@@ -37,6 +37,11 @@ def label_copies(table: pa.Table, digest_column: str = "text_digest", equal_colu
 def find_original_rows(table: pa.Table) -> np.ndarray:
     """(rows,): for each row, the earliest one that is the same review: a copy with the same product and `review_id`."""
     return label_copies(table, "copy_digest", ("product_id", "review_id"))
+
+
+def get_distinct_review_mask(table: pa.Table) -> np.ndarray:
+    """(rows,): whether each row has a text, and is the earliest one of its review by `find_original_rows`."""
+    return np.asarray(get_text_mask(table) & (find_original_rows(table) == np.arange(len(table))))
 
 
 def label_near_copies(table: pa.Table) -> np.ndarray:

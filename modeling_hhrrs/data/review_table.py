@@ -24,10 +24,10 @@ from .identity import (
     select_replaced,
 )
 from .identity_index import TableIndex
-from .near_copies import find_original_rows
+from .near_copies import get_distinct_review_mask
 from .reading import read_table
 from .stored_review import StoredReview
-from .tables import get_review, get_text_mask, iterate_entries
+from .tables import get_review, iterate_entries
 
 
 class ReviewTable(ReviewIndex):
@@ -48,7 +48,7 @@ class ReviewTable(ReviewIndex):
         # The texts stay in Arrow, once. `_stored` holds the added rows, and those of `_columns` that have been read.
         self._columns: dict[str, pa.ChunkedArray] = {name: table[name] for name in COLUMN_FIELDS}
         self._next_row = len(table)
-        self._row_mask = get_text_mask(table) & (find_original_rows(table) == np.arange(len(table)))
+        self._row_mask = get_distinct_review_mask(table)
         self._added_identities: dict[int, Identity] = {}
         self._index: TableIndex | None = None
         self._fill_timelines(list(iterate_entries(table, np.flatnonzero(self._row_mask))))

@@ -89,6 +89,11 @@ def get_validity_mask(table: pa.Table, name: str) -> np.ndarray:
     return np.asarray(table[name].is_valid(), dtype=bool)
 
 
+def count_values(table: pa.Table, name: str) -> int:
+    """Counts the values of the column `name` of `table` that are not null."""
+    return len(table) - int(table[name].null_count)
+
+
 def list_ids(table: pa.Table, entity_type: str) -> list[str | None]:
     """Lists the "customer", "product" or "review" id of each review, with one string object for each distinct id."""
     encoded = table[f"{entity_type}_id"].combine_chunks().dictionary_encode(null_encoding="encode")

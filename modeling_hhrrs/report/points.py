@@ -12,7 +12,7 @@ from ..scoring_inputs import split_words
 
 MAX_POINT_COUNT = 10
 MIN_REVIEW_COUNT = 2
-# The thresholds are cosine similarities, chosen for the default encoder. Among more statements, a given similarity is
+# The thresholds are cosine similarities, tuned for the default encoder. Among more statements, a given similarity is
 # more often a coincidence, so the threshold for supporting a quote rises between these two numbers of statements.
 _STATEMENT_COUNTS, _SUPPORT_SIMILARITIES = (15, 120), (0.5, 0.78)
 # It also lies this far from the statements' mean similarity towards 1, since all may share a word such as "movie".
@@ -20,7 +20,7 @@ _MIN_MARGIN = 0.35
 _PSEUDOCOUNT = 10  # of unrelated pairs in that mean, so that two statements do not set their own threshold
 # Statements that are this similar, or that support each other, are on one topic, which gets one quote.
 _TOPIC_SIMILARITY = 0.6
-# The quotes are chosen among this many statements, so that time and memory are linear in the number of reviews.
+# The quotes are selected from this many statements, so that time and memory are linear in the number of reviews.
 _MAX_SAMPLE_SIZE = 3000
 _TYPICAL_WORD_COUNT = 10
 

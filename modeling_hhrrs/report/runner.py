@@ -11,11 +11,11 @@ import pyarrow as pa
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from tqdm import tqdm
 
-from ..data.near_copies import find_original_rows
+from ..data.near_copies import get_distinct_review_mask
 from ..data.read_options import ReadOptions
 from ..data.reading import Reader
 from ..data.scales import check_scale, infer_scale, resolve_rating_scale
-from ..data.tables import create_table, get_text_mask
+from ..data.tables import create_table
 from ..data.writers import write_atomically
 from ..history_timelines import get_timestamp
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
@@ -81,7 +81,7 @@ def _read_reviews_by_product(
         table, source_rows = replace_rows(table, changed_rows)
         table = pa.concat_tables([table, create_table(posted_reviews)])
         source_rows = np.pad(source_rows, (0, len(posted_reviews)))  # these have ids
-    is_kept = get_text_mask(table) & (find_original_rows(table) == np.arange(len(table)))
+    is_kept = get_distinct_review_mask(table)
     if not is_kept.any():
         raise UserInputError(f"None of the {len(table):,} rows has a text.")
     log_message(f"Reporting on {is_kept.sum():,} of {len(table):,} rows. Any others have no text, or are copies.")

@@ -6,12 +6,11 @@ import pyarrow.compute as pc
 
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.scales import check_scale, infer_scale, resolve_rating_scale
-from ..data.tables import list_ids
+from ..data.tables import count_values, list_ids
 from ..data.trained_texts import add_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..processing_hhrrs import HHRRSProcessor
 from ..reviews import UserInputError
-from .starter_corpus import count_summaries
 
 
 def fit_to_reviews(
@@ -28,7 +27,7 @@ def fit_to_reviews(
         starter_reviews: The starter corpus, if it is trained on too. Its ratings are the prior only if `reviews` have
             none.
     """
-    config, summary_count = model.config, count_summaries(reviews)
+    config, summary_count = model.config, count_values(reviews, "summary")
     has_summaries = bool(summary_count) or starter_reviews is not None
     is_trained = config.rating_prior is not None or config.has_unrecorded_training or has_adapter(model)
     config.is_rating_only = not has_summaries and (config.is_rating_only or not is_trained)

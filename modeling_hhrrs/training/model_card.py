@@ -13,6 +13,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from ..checkpoint_files import CARD_NAME
 from ..checkpoint_stamps import add_card_stamp, is_card_edited, read_optional_text
 from ..configuration_hhrrs import HHRRSConfig
+from ..data.tables import count_values
 from ..hub.cards import CARD_FOOTER, merge_cards
 from .recipes import get_shipped_path
 
@@ -103,8 +104,8 @@ def render_model_card(model_name: str, summary: TrainingSummary) -> str:
 def _compute_data_statistics(reviews: pa.Table) -> dict[str, str]:
     counts = {
         "Reviews": len(reviews),
-        "With a summary": pc.count(reviews["summary"]).as_py(),
-        "With a rating": pc.count(reviews["rating"]).as_py(),
+        "With a summary": count_values(reviews, "summary"),
+        "With a rating": count_values(reviews, "rating"),
         "Customers": pc.count_distinct(reviews["customer_id"]).as_py(),
         "Products": pc.count_distinct(reviews["product_id"]).as_py(),
     }

@@ -17,7 +17,7 @@ from ..data.read_options import ReadOptions
 from ..data.review_table import ReviewTable
 from ..data.scales import resolve_rating_scale
 from ..data.splits import Split
-from ..data.tables import sample_evenly
+from ..data.tables import count_values, sample_evenly
 from ..data.trained_texts import get_trained_mask, read_trained_digests
 from ..modeling_hhrrs import HHRRSForConditionalGeneration
 from ..reviews import UserInputError
@@ -34,7 +34,6 @@ from .settings import MODEL_SETTINGS, Keywords
 from .starter_corpus import (
     STARTER_LANGUAGE,
     STARTER_RATING_SCALE,
-    count_summaries,
     has_few_summaries,
     read_starter_corpus,
 )
@@ -178,7 +177,7 @@ def _resolve_starter_corpus(job: TrainingJob, model: HHRRSForConditionalGenerati
         is_added = RunDirectory(str(job.training_arguments.output_dir)).get_inherited_starter_corpus()
     if is_added is None:
         is_added = has_few_summaries(model.config, is_trained, reviews) and _has_starter_language(job, model, reviews)
-    summary_count = count_summaries(reviews)
+    summary_count = count_values(reviews, "summary")
     if is_added:
         _log_on_main_process(
             f"{summary_count:,} of the training reviews have a summary. The model also trains on the starter corpus of "

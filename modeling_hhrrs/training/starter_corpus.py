@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..configuration_hhrrs import HHRRSConfig
 from ..data.reading import read_table
+from ..data.tables import count_values
 
 STARTER_CORPUS_PATH = Path(__file__).with_suffix(".jsonl")
 STARTER_RATING_SCALE = 5
@@ -23,12 +23,8 @@ def read_starter_corpus(rating_scale: int = STARTER_RATING_SCALE) -> pa.Table:
     return reviews.set_column(reviews.schema.get_field_index("rating"), "rating", pa.array(ratings, pa.int64()))
 
 
-def count_summaries(reviews: pa.Table) -> int:
-    return int(pc.count(reviews["summary"]).as_py())
-
-
 def has_few_summaries(config: HHRRSConfig, is_trained: bool, reviews: pa.Table) -> bool:
     """Returns whether a model with `config` will have learnt too few of the user's summaries after `reviews`."""
     if is_trained and not config.is_rating_only and config.own_summary_count is None:
         return False  # it has learnt summaries without the corpus, which would now override their style
-    return (config.own_summary_count or 0) + count_summaries(reviews) < SUFFICIENT_SUMMARY_COUNT
+    return (config.own_summary_count or 0) + count_values(reviews, "summary") < SUFFICIENT_SUMMARY_COUNT
